@@ -148,6 +148,12 @@ def test_neighbouring_seeds_share_no_start_state(make):
     assert (zero[:2] == make(2).reset(seed=0)).all()
 
 
+def test_info_holds_the_keys_asked_for_whichever_cartpole_runs(either_kernels):
+    env = make_env("CartPole-v1", num_envs=2, info_keys=["absent"])
+    env.reset(seed=0)
+    assert env.step([0, 0]).info["absent"].tolist() == [0, 0]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("tamper", "problem"),

@@ -1,6 +1,6 @@
 """A batch of environments that runs a `Dynamics` in compiled loops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,10 @@ _NEVER = np.iinfo(np.int64).max
 class CompiledEnv(Env):
     """Without Numba the same loops run as ordinary Python, slowly but with the same results."""
 
-    def __init__(self, dynamics: Dynamics, num_envs: int) -> None:
+    def __init__(self, dynamics: Dynamics, num_envs: int, info_keys: Sequence[str]) -> None:
         super().__init__(as_spec(dynamics.obs_spec), as_spec(dynamics.action_spec), num_envs)
         state_size = int(dynamics.state_size or self.obs_spec.zeros().size)
+        self._info_keys = info_keys
         self._max_steps = int(dynamics.max_steps or _NEVER)
         self._states = np.zeros((num_envs, state_size))
         self._elapsed = np.zeros(num_envs, np.int64)
@@ -101,9 +102,12 @@ class CompiledEnv(Env):
         truncated = self._elapsed[:count] >= self._max_steps
         obs = final_obs.copy()
         self._reset_where(states, self._elapsed, self._counters, terminated | truncated, obs)
-        return Step(
+        step = Step(
             obs=obs, reward=reward, terminated=terminated, truncated=truncated, final_obs=final_obs
         )
+        for key in self._info_keys:  # as for any environment that does not report it
+            step.info[key] = np.zeros(count)
+        return step
 
     def _compile_now(self) -> None:
         """Step no environments at all, so that a function Numba refuses is reported here."""

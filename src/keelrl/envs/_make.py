@@ -150,7 +150,7 @@ def _build_here(
             )
         env: Env
         if isinstance(first, Dynamics):
-            env = CompiledEnv(first, count)
+            env = CompiledEnv(first, count, info_keys)
         elif isinstance(first, Game):
             env = AtariEnv(first, count, info_keys, num_threads=1 if is_share else 0)
         elif is_share and isinstance(first, (Env, gymnasium.vector.VectorEnv)):
