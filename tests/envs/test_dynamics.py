@@ -103,6 +103,16 @@ def test_closures_with_different_constants_are_different_environments():
         assert env.step([[1, 3]]).reward[0] == 3 * price
 
 
+def test_functions_that_differ_only_in_their_parameters_names_are_different():
+    def paying(gap):
+        return dataclasses.replace(WALK, step=lambda s, a, rng: (gap(x=5.0, y=2.0), False))
+
+    for gap, reward in ((lambda x, y: x - y, 3), (lambda y, x: y - x, -3)):
+        env = make_env(paying(gap))
+        env.reset()
+        assert env.step([0]).reward[0] == reward
+
+
 def test_an_edit_in_another_file_is_compiled_and_no_edit_is_not(tmp_path):
     (tmp_path / "main.py").write_text(
         "import keelrl, prices\n"

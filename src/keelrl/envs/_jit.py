@@ -93,7 +93,8 @@ class _Snapshot:
 
     def note(self, value: object) -> None:
         if isinstance(value, CodeType):
-            self.note((value.co_code, value.co_names, value.co_argcount, value.co_consts))
+            parameters = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+            self.note((value.co_code, value.co_names, parameters, value.co_consts))
         elif isinstance(value, tuple):
             self.note(f"{getattr(value, '_fields', '')}{len(value)}")
             for part in value:
