@@ -74,6 +74,14 @@ def test_environments_are_closed_when_the_batch_cannot_be_made():
     assert second.closed
 
 
+def test_an_environment_that_fails_to_close_does_not_leave_the_others_open():
+    first, second = Counter(), Counter()
+    first.close = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        make_env(batch_of(first, second), num_envs=2).close()
+    assert second.closed
+
+
 @pytest.mark.parametrize("source", ["Pendulum-v1", "Blackjack-v1", Counter])
 def test_check_env_passes_sound_environments(source):
     assert check_env(source, steps=50) is None

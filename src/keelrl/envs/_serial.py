@@ -1,6 +1,7 @@
 """A batch of ordinary Gymnasium environments, stepped one after another."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,9 @@ class SerialEnv(Env):
         )
 
     def _close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with ExitStack() as closing:  # one that fails must not leave the others open
+            for env in reversed(self._envs):
+                closing.callback(env.close)
 
     def _reset_one(self, index: int, obs: Tree, **seed: int) -> None:
         try:
