@@ -97,6 +97,12 @@ def test_float64_is_cast_to_a_float32_spec():
     assert Box(0, 1, (2,)).cast(np.array([0.5, 1.0])).dtype == np.float32
 
 
+def test_a_spec_casts_to_this_machines_byte_order():
+    floats, integers = (np.dtype(kind).newbyteorder() for kind in (np.float32, np.int16))
+    assert Box(0, 1, (), floats).cast(np.ones((), floats)).tobytes() == np.float32(1).tobytes()
+    assert Discrete(2, dtype=integers).cast(1).tobytes() == np.int16(1).tobytes()
+
+
 def test_bounds_are_checked_but_do_not_stop_a_cast():
     box = Box(0, 1, (2,))
     assert box.cast([0, 7]).tolist() == [0, 7]

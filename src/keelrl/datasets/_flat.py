@@ -201,7 +201,7 @@ def _spec_of(columns: Tree, *, is_action: bool) -> Spec:
     require_numbers(columns)
     if columns.dtype.kind == "f":
         return Box(-np.inf, np.inf, columns.row_shape)
-    integers = Box(-np.inf, np.inf, columns.row_shape, columns.dtype.newbyteorder("="))
+    integers = Box(-np.inf, np.inf, columns.row_shape, columns.dtype)
     if not is_action or not columns.row_bytes:
         return integers
     low = high = np.zeros(columns.row_shape)

@@ -89,7 +89,7 @@ class Box(Leaf):
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
     ) -> None:
-        kind = np.dtype(dtype)
+        kind = _native(dtype)
         if kind.kind not in "biuf":
             raise TypeError(f"A Box holds floats, integers or booleans, not {kind}.")
         if shape is None:
@@ -226,6 +226,11 @@ class MultiBinary(Choices):
         return f"MultiBinary({self.n})"
 
 
+def _native(dtype: DTypeLike) -> np.dtype[Any]:
+    """In this machine's byte order, which is all that kernels, tensors and `to_json` know."""
+    return np.dtype(np.dtype(dtype).type)
+
+
 def _bound(name: str, given: ArrayLike, shape: Shape, dtype: np.dtype[Any]) -> Array:
     values = np.asarray(given)
     if values.dtype.kind not in "biuf":
@@ -246,7 +251,7 @@ def _bound(name: str, given: ArrayLike, shape: Shape, dtype: np.dtype[Any]) -> A
 
 
 def _choice_bounds(counts: Array, starts: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    kind: np.dtype[Any] = np.dtype(dtype)
+    kind = _native(dtype)
     if kind.kind not in "iu":
         raise TypeError(f"A discrete spec holds integers, not {kind}.")
     ends = starts + counts - 1
