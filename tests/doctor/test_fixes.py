@@ -45,13 +45,20 @@ def test_fix_leaves_a_checkout_that_hides_the_package(venv):
     assert mends(venv, "shadowed")
 
 
-def test_fix_takes_one_directory_out_of_the_library_path(venv, monkeypatch):
+@pytest.mark.parametrize(
+    ("variable", "value", "kept"),
+    [
+        ("LD_LIBRARY_PATH", "{here}:/kept", "/kept"),
+        ("LD_LIBRARY_PATH", "{here};/kept", "/kept"),
+        ("LD_LIBRARY_PATH", ":/kept", "/kept"),  # an empty entry is the working directory
+        ("LD_PRELOAD", "{here}/libhelper.so libm.so.6", "libm.so.6"),
+    ],
+)
+def test_fix_takes_one_entry_out_of_a_variable(venv, monkeypatch, variable, value, kept):
     app_with_helper(site := venv.site(), "help")
-    site.library(site.scratch, "helper", defining("other"))
-    monkeypatch.setenv("LD_LIBRARY_PATH", f"{site.scratch}:/kept", prepend=os.pathsep)
-    assert problem(diagnose("app", python=venv.python)).fix.startswith(
-        "export LD_LIBRARY_PATH=/kept"
-    )
+    site.library(Path.cwd(), "helper", defining("other"))
+    monkeypatch.setenv(variable, value.format(here=Path.cwd()), prepend=os.pathsep)
+    assert problem(diagnose("app", python=venv.python)).fix.startswith(f"export {variable}={kept}")
     assert mends(venv, "shadowed")
 
 

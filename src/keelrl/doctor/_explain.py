@@ -14,6 +14,7 @@ from keelrl.doctor._package import Package
 from keelrl.doctor._platform import SYSTEM_NAMES, release
 from keelrl.doctor._remedies import Remedies
 from keelrl.doctor._report import Cause, Finding, Remedy
+from keelrl.doctor._search_paths import entries_in
 from keelrl.doctor._text import counted, demangled, listed, qualified_name, shortened
 
 _SYMBOLS_SHOWN = 3
@@ -254,8 +255,7 @@ class Explainer:
     def _elsewhere(self, name: str) -> Path | None:
         """A usable copy in LIBTORCH, the environment or PATH, or near the file or its source."""
         variables = self._environment.variables
-        separator = ";" if self._root.system == "windows" else ":"
-        folders = [Path(entry) for entry in variables.get("PATH", "").split(separator) if entry]
+        folders = list(map(Path, entries_in(variables, "PATH", self._root.system)))
         here, package = self._root.path.parent, self._environment.owner(self._root.path)
         homes = [here, here.parent, *([package.project] if package and package.project else [])]
         homes += [Path(variables[key]) for key in ("CONDA_PREFIX",) if key in variables]

@@ -10,6 +10,7 @@ from keelrl.doctor._files import is_directory, names_in
 from keelrl.doctor._package import Package, normalized
 from keelrl.doctor._platform import release
 from keelrl.doctor._report import Remedy
+from keelrl.doctor._search_paths import LIBRARY_PATHS, entries_in, separators_of
 from keelrl.doctor._shell import Shell
 
 _AFRESH = ("--force-reinstall", "--no-deps", "--no-cache-dir")
@@ -164,10 +165,9 @@ class Remedies:
 
     def add_directory(self, directory: Path, package: Package | None, *, is_python: bool) -> Remedy:
         interpreter, system = self._interpreter, self._environment.platform.system
-        if system != "windows":
-            variable = "LD_LIBRARY_PATH" if system == "linux" else "DYLD_LIBRARY_PATH"
+        if system and system != "windows":
             advice = "Tell the loader of that directory. The lasting fix is to link with an rpath."
-            return Remedy(advice, self._shell.prepend(variable, directory))
+            return Remedy(advice, self._shell.prepend(LIBRARY_PATHS[system], directory))
         if (
             interpreter
             and interpreter.is_conda
@@ -189,15 +189,14 @@ class Remedies:
 
     def drop_from_variable(self, variable: str, stray: Path) -> Remedy | None:
         """Takes a library or its directory out of a variable, if that is how it came in."""
-        separator = ";" if self._environment.platform.system == "windows" else ":"
-        entries = self._environment.variables.get(variable, "").split(separator)
+        system = self._environment.platform.system
+        entries = entries_in(self._environment.variables, variable, system)
         unwanted = (stray.resolve(), stray.parent)
-        kept = [entry for entry in entries if entry and Path(entry).resolve() not in unwanted]
-        if len(kept) == len(list(filter(None, entries))):
+        kept = [entry for entry in entries if Path(entry).resolve() not in unwanted]
+        if kept == entries:
             return None
-        return Remedy(
-            f"Take it out of {variable}.", self._shell.assign(variable, separator.join(kept))
-        )
+        value = separators_of(variable, system)[0].join(kept)
+        return Remedy(f"Take it out of {variable}.", self._shell.assign(variable, value))
 
     def leave(self, directory: Path) -> Remedy:
         advice = "Run Python from another directory, or build the checkout in place."

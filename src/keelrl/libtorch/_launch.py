@@ -18,9 +18,10 @@ from keelrl.doctor._diagnose import diagnose_program
 from keelrl.doctor._files import is_file
 from keelrl.doctor._formats import Binaries, Binary
 from keelrl.doctor._loaders import leaf
+from keelrl.doctor._search_paths import LIBRARY_PATHS, separators_of
 from keelrl.doctor._shell import Shell
 from keelrl.libtorch._installation import HOST, Libtorch, core_library, machine_of
-from keelrl.libtorch._loading import SEARCH_PATHS, hazards, misfit_of
+from keelrl.libtorch._loading import hazards, misfit_of
 
 _BY_SIGNAL = 128  # a shell's status for a program that a signal ended is this plus its number
 _LD_SO_STATUSES = (1, 127)
@@ -78,7 +79,8 @@ def _find_program(name: str) -> Path:
 def _variables(libtorch: Libtorch, by_wine: bool) -> dict[str, str]:
     """This process's, with libtorch first on the loader's path."""
     variables, folder = dict(os.environ), str(libtorch.runtime_dir)
-    variable, separators = SEARCH_PATHS[libtorch.system]
+    variable = LIBRARY_PATHS[libtorch.system]
+    separators = separators_of(variable, libtorch.system)
     if by_wine:
         variable, folder = "WINEPATH", "Z:" + folder.replace("/", "\\")
     if found := [one for one in separators if one in folder]:

@@ -1,19 +1,11 @@
-"""How each system's loader is told of libtorch, and what would keep it from being the one used."""
+"""What would keep a libtorch from being the one that a program gets."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from keelrl.doctor._files import is_file
-from keelrl.doctor._formats import System
+from keelrl.doctor._search_paths import LIBRARY_PATHS, entries_in
 from keelrl.libtorch._installation import HOST, Libtorch, machine_of
-
-# Each loader's variable, and the characters at which it is split.
-SEARCH_PATHS: dict[System, tuple[str, str]] = {
-    "linux": ("LD_LIBRARY_PATH", ":;"),
-    "windows": ("PATH", ";"),
-    "macos": ("DYLD_LIBRARY_PATH", ":"),
-}
 
 
 def hazards(libtorch: Libtorch, variables: Mapping[str, str]) -> list[str]:
@@ -54,8 +46,7 @@ def _search_order(
 ) -> Iterator[tuple[Path, str, str]]:
     """All that is tried ahead of an rpath. Windows has none, so there it is all that is tried."""
     if libtorch.system == "linux":
-        preloaded = map(Path, re.split("[: ]", variables.get("LD_PRELOAD", "")))
-        for file in preloaded:
+        for file in map(Path, entries_in(variables, "LD_PRELOAD", "linux")):
             if file.name == name:
                 yield file, "LD_PRELOAD", "Take it out of LD_PRELOAD."
     if libtorch.system == "windows":
@@ -63,8 +54,7 @@ def _search_order(
             for folder in (Path(root, "System32"), Path(root)):
                 yield folder / name, "Windows' own folder", "Remove it."
         yield Path.cwd() / name, "the working directory", "Start programs from elsewhere."
-    variable, separators = SEARCH_PATHS[libtorch.system]
+    variable = LIBRARY_PATHS[libtorch.system]
     remedy = f"Take its folder out of {variable}, or start programs with 'keelrl libtorch run'."
-    if value := variables.get(variable):
-        for entry in re.split(f"[{separators}]", value):
-            yield Path(entry.strip('"'), name).absolute(), variable, remedy
+    for entry in entries_in(variables, variable, libtorch.system):
+        yield Path(entry, name).absolute(), variable, remedy

@@ -6,6 +6,7 @@ from pathlib import Path
 from keelrl.doctor import _libraries
 from keelrl.doctor._formats import Binary
 from keelrl.doctor._loaders._base import Fault, Loader, NotFound, Unresolved, leaf
+from keelrl.doctor._search_paths import entries_in
 
 # Since macOS 11 these are in the shared cache, and are not files even on a Mac.
 _SHARED_CACHE = ("/usr/lib/", "/System/")
@@ -43,8 +44,8 @@ class Dyld(Loader):
         yield from self._in_variable("DYLD_FALLBACK_LIBRARY_PATH", name)
 
     def _in_variable(self, variable: str, name: str) -> Iterator[Path]:
-        entries = self._process.variables.get(variable, "").split(":")
-        return (Path(entry, leaf(name)) for entry in entries if entry)
+        entries = entries_in(self._process.variables, variable, "macos")
+        return (Path(entry, leaf(name)) for entry in entries)
 
     def _is_unseen(self, name: str) -> bool:
         if name.startswith(_SHARED_CACHE) or _libraries.RUNTIME.fullmatch(leaf(name)):

@@ -11,6 +11,7 @@ from pathlib import Path
 from keelrl.doctor import _libraries
 from keelrl.doctor._formats import Binary, Import
 from keelrl.doctor._loaders._base import Loader, Unresolved
+from keelrl.doctor._search_paths import entries_in
 
 _CACHE = Path("/etc/ld.so.cache")
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
@@ -27,9 +28,8 @@ class LdSo(Loader):
             for holder in filter(None, (*self._linkage.chain(needed_by), self._program)):
                 if holder.runpath is None:
                     yield from (_expand(entry, holder) / name for entry in holder.rpath)
-        if variable := self._process.variables.get("LD_LIBRARY_PATH"):
-            holder = self._program or self._root
-            yield from (_expand(entry, holder) / name for entry in re.split("[:;]", variable))
+        for entry in entries_in(self._process.variables, "LD_LIBRARY_PATH", "linux"):
+            yield _expand(entry, self._program or self._root) / name
         yield from (_expand(entry, needed_by) / name for entry in needed_by.runpath or ())
         if self._process.sees_system:
             yield from _cached(name)

@@ -8,6 +8,7 @@ from keelrl.doctor import _libraries
 from keelrl.doctor._files import names_in
 from keelrl.doctor._formats import Binary
 from keelrl.doctor._loaders._base import Fault, Loader
+from keelrl.doctor._search_paths import entries_in
 
 
 class WindowsLoader(Loader):
@@ -38,9 +39,8 @@ class WindowsLoader(Loader):
             order += [process.program.parent] if process.program else []
             order += [*process.dll_directories, *system[:1]]
         else:
-            path = process.variables.get("PATH", "").split(";")
             order += [*system, Path.cwd()] if process.sees_system else []
-            order += [Path(entry.strip('"')) for entry in path if entry]
+            order += map(Path, entries_in(process.variables, "PATH", "windows"))
         return {folder: {name.lower(): name for name in names_in(folder)} for folder in order}
 
     def _is_unseen(self, name: str) -> bool:
