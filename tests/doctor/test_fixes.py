@@ -113,6 +113,25 @@ def test_fix_is_for_the_tool_that_installed_the_package(venv):
     assert fix_words(python=python) == conda
 
 
+def test_conda_knows_torch_as_pytorch(venv):
+    site = venv.site()
+    root = site.package("torch", init="from torch import _C\n", installer="conda")
+    mkl = site.library(venv.prefix / "lib", "mkl", defining("multiply"))
+    module = site.extension(root, calling("multiply"), links=[mkl], rpath="../../..")
+
+    def fix():
+        words = shlex.split(problem(diagnose("torch", python=venv.python)).fix)
+        return words[1], words[-1]
+
+    site.library(mkl.parent, "mkl", defining("other"))
+    assert fix() == ("update", "pytorch")
+    module.write_bytes(b"")
+    assert fix() == ("install", "pytorch")
+    module.unlink()
+    (root / "__init__.py").write_text("raise ImportError('torch needs NumPy 2')")
+    assert fix() == ("update", "pytorch")
+
+
 def set_version(site, name, version, extra=""):
     (metadata,) = site.path.glob(f"{name}-*.dist-info/METADATA")
     metadata.write_text(f"Name: {name}\nVersion: {version}\n{extra}")

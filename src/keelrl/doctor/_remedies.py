@@ -31,8 +31,7 @@ class Remedies:
 
     def install(self, name: str, bound: str = "", *, advice: str) -> Remedy:
         if self._is_conda(self._environment.named(name)):
-            conda_name = "pytorch" if name == "torch" else name
-            return Remedy(advice, self._conda("install", conda_name + bound))
+            return Remedy(advice, self._conda("install", _conda_name(name) + bound))
         return Remedy(advice, self._pip(name + bound))
 
     def reinstall(self, package: Package | None, advice: str) -> Remedy:
@@ -41,7 +40,7 @@ class Remedies:
         if not package or not _is_installable(package):
             return Remedy("Replace it with a sound build for this platform, or rebuild it here.")
         if self._is_conda(package):
-            name = "pytorch" if package.name == "torch" else package.name
+            name = _conda_name(package.name)
             return Remedy(advice, self._conda("install", "--force-reinstall", name))
         # Without its label, torch 2.1.0+cpu would come back as a GPU build with no GPU libraries.
         if label := _label(package):
@@ -61,7 +60,7 @@ class Remedies:
             return Remedy(advice)
         if self._is_conda(package):
             advice = "Let conda choose a build that matches the rest of the environment."
-            return Remedy(advice, self._conda("update", package.name))
+            return Remedy(advice, self._conda("update", _conda_name(package.name)))
         from_source = ("--no-build-isolation", "--no-binary", package.name, _pinned(package))
         return Remedy(
             f"{advice} That takes a compiler. If {package.name} publishes no source archive,"
@@ -150,7 +149,7 @@ class Remedies:
             return Remedy("Rebuild it against the NumPy that is installed.")
         advice = f"Upgrade {package.name}."
         if self._is_conda(package):
-            return Remedy(advice, self._conda("update", package.name))
+            return Remedy(advice, self._conda("update", _conda_name(package.name)))
         return Remedy(advice, self._pip("--upgrade", package.name))
 
     def match_library(self, package: Package | None, owner: Package | None, name: str) -> Remedy:
@@ -314,6 +313,10 @@ class Remedies:
             return False
         records = names_in(self._interpreter.prefix / "conda-meta")
         return not package or any(f"{package.name}-{package.version}-" in one for one in records)
+
+
+def _conda_name(name: str) -> str:
+    return "pytorch" if name == "torch" else name
 
 
 def _is_installable(package: Package) -> bool:
