@@ -5,7 +5,6 @@ import tempfile
 import warnings
 from typing import Any
 
-from keelrl import tree
 from keelrl._checks import whole_number
 from keelrl.datasets._failures import DatasetError, plain
 from keelrl.datasets._info import DatasetInfo, Tally
@@ -16,7 +15,7 @@ from keelrl.records import Batch
 from keelrl.replay import ReplayBuffer, _bulk
 from keelrl.replay._memory import memory_limit
 from keelrl.replay._samplers import Sampler
-from keelrl.specs._composite import leaf_specs
+from keelrl.specs._composite import nbytes_of
 
 _MOST_OF_MEMORY = 0.5  # the share that a dataset may take before it is mapped
 
@@ -107,9 +106,7 @@ def _buffer_for(
 ) -> ReplayBuffer:
     """In memory, room for the worst case: what is never written is never taken from the system."""
     specs = source.obs_spec, source.action_spec
-    obs_bytes, action_bytes = (
-        sum(leaf.low.nbytes for leaf in tree.leaves(leaf_specs(spec))) for spec in specs
-    )
+    obs_bytes, action_bytes = map(nbytes_of, specs)
     row_bytes = obs_bytes // frame_stack + action_bytes + 16  # with the header and padding
     most_in_memory = _MOST_OF_MEMORY * memory_limit() / row_bytes
     capacity = source.steps + source.most_runs * frame_stack

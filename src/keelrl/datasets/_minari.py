@@ -17,7 +17,7 @@ from keelrl.datasets._metadata import spec_in
 from keelrl.datasets._source import Source, Table, nested_like
 from keelrl.records import Array
 from keelrl.specs import Box, Spec
-from keelrl.specs._composite import leaf_specs
+from keelrl.specs._composite import leaf_specs, nbytes_of
 from keelrl.specs._leaves import Leaf
 from keelrl.tree import Tree
 
@@ -77,8 +77,7 @@ class MinariSource(Source):
         self.most_runs = sum(len(ends) for ends, _ in self._ends)
         if not self.steps:
             raise DatasetError("It holds no steps. Give a dataset with some episodes in it.")
-        leaves = tree.leaves((leaf_specs(self.obs_spec), leaf_specs(self.action_spec)))
-        declared = self.steps * sum(leaf.low.nbytes for leaf in leaves)
+        declared = self.steps * (nbytes_of(self.obs_spec) + nbytes_of(self.action_spec))
         require_plausible(f"With {self.steps:,} steps, it", declared, episodes.size)
 
         if isinstance(total := metadata.get("total_steps"), int) and total != self.steps:

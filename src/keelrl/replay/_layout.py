@@ -6,7 +6,6 @@ next_obs`, with whole stacks, before it is checked and written.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,14 +127,13 @@ class Layout:
         return [(at, _bytes(of)[:, frame * size :][:, :size]) for (at, size, _, _), of in places]
 
     def _place(self, name: str, part: int) -> list[Field]:
-        return list(self._placing(name, self._structure[part]))
-
-    def _placing(self, name: str, specs: Tree) -> Iterator[Field]:
-        for leaf_name, spec in tree.named_leaves(specs, name):
+        fields = []
+        for leaf_name, spec in tree.named_leaves(self._structure[part], name):
             if spec.dtype.itemsize > _ALIGNMENT:
                 raise TypeError(f"{leaf_name} has dtype {spec.dtype}. Use at most 64 bits.")
-            yield (field := Field(leaf_name, spec.shape, spec.dtype, self.staged_bytes))
+            fields.append(field := Field(leaf_name, spec.shape, spec.dtype, self.staged_bytes))
             self.staged_bytes += field.nbytes + -field.nbytes % _ALIGNMENT
+        return fields
 
 
 class Staging:

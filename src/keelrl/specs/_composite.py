@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keelrl.specs._base import Seed, Shape, Spec
-from keelrl.tree import Tree, branch_name, map_leaves
+from keelrl.tree import Tree, branch_name, leaves, map_leaves
 
 if TYPE_CHECKING:
     import gymnasium
@@ -99,6 +99,11 @@ class Composite(Spec):
 def leaf_specs(spec: Spec) -> Tree:
     """`spec` as a plain tree of single-array specs, shaped like the values it describes."""
     return map_leaves(leaf_specs, spec.spaces) if isinstance(spec, Composite) else spec
+
+
+def nbytes_of(spec: Spec) -> int:
+    """The bytes of one value."""
+    return sum(leaf.low.nbytes for leaf in leaves(leaf_specs(spec)))
 
 
 def _is_named_part(part: object) -> bool:
