@@ -213,7 +213,7 @@ def test_what_may_be_misread_gives_a_warning(arrays, doubt, flat_path):
         (np.arange(9) % 3, Discrete(3)),
         (np.arange(9, dtype=np.uint8)[:, None] % 3, Discrete(3)),
         (np.arange(9) % 3 - 1, Discrete(3, start=-1)),
-        (np.arange(9) << 59, Box(-np.inf, np.inf, (), np.int64)),
+        (np.arange(9, dtype=np.int64) << 59, Box(-np.inf, np.inf, (), np.int64)),
         (np.arange(18).reshape(9, 2) % [2, 4], MultiDiscrete([1, 4])),
     ],
 )

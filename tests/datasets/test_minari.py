@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -113,9 +114,8 @@ def test_a_flag_before_an_episodes_end_stops_returns_there(container):
     data = load_dataset("toy-v0", n_step=4, gamma=1, seed=0)
     assert_holds(data, list(theirs))
     assert set(data.sample(100).reward) == {1, 2}
-    assert ["neither flag" in data.info.notes[0], "before their" in data.info.notes[1]] == [
-        True
-    ] * 2
+    assert "neither flag" in data.info.notes[0]
+    assert "before their" in data.info.notes[1]
 
 
 def test_metadata_in_the_files_attributes_as_minari_once_kept_it(minari_root):
@@ -196,8 +196,8 @@ def test_a_jpeg_of_another_size_is_not_decoded(minari_root):
 def test_a_link_out_of_the_folder_is_not_followed(folder, tmp_path):
     name = "main_data.hdf5" if (folder / "main_data.hdf5").exists() else "1"
     shutil.move(folder / name, tmp_path / "elsewhere")
-    try:
+    with suppress(OSError):
         (folder / name).symlink_to(tmp_path / "elsewhere")
-    except OSError:
-        pytest.skip("this account may not make links")
+    if not (folder / name).is_symlink():  # Wine reports success, and makes nothing
+        pytest.skip("links cannot be made here")
     assert "is a link to another file" in refusal(folder)

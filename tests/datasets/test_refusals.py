@@ -1,6 +1,7 @@
 """Files that cannot be learned from, or must not be trusted."""
 
 import io
+import math
 import pickle
 import sys
 import tracemalloc
@@ -175,7 +176,7 @@ def test_an_enormous_array_is_refused_before_anything_is_allocated(shape, flat_p
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert f"declares {4 * np.prod(shape):,} bytes" in message
+    assert f"declares {4 * math.prod(shape):,} bytes" in message
     assert peak < 1e6
 
 
@@ -195,7 +196,7 @@ def test_a_compression_that_h5py_lacks_is_not_called_damage(tmp_path):
 
 
 def test_a_locked_file_is_not_called_damaged(tmp_path):
-    fcntl = pytest.importorskip("fcntl")
+    fcntl = pytest.importorskip("fcntl", reason="Windows has no flock")
     with write_flat(tmp_path / "a.h5", clean()).open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         assert "Close the program that is writing it" in refusal(tmp_path / "a.h5")

@@ -43,7 +43,8 @@ def test_whole_games_match_ale_pys_own_same_step_mode():
 def test_learning_sees_clipped_lives_while_whole_games_are_reported():
     with keelrl.make_env("ALE/SpaceInvaders-v5", info_keys=["lives"]) as env:
         policy = ActorCritic(env.obs_spec, env.action_spec, hidden=[])
-        options = {"rollout_steps": 900, "seed": 0}
+        # Long enough for any game of random play, since a seed's idle frames may vary by system.
+        options = {"rollout_steps": 1400, "seed": 0}
         plain = Collector(env, policy, **options)
         raw = plain.collect(uniform=True)
         shaped = Collector(env, policy, clip_reward=True, episodic_life=True, **options)
@@ -107,4 +108,4 @@ def test_the_presets_train_the_nature_network(algorithm, env_id, settings, updat
     assert run.updates == updates
     assert sum(weight.numel() for weight in run.policy.encoder.parameters()) == 1_684_128
     assert run.policy.to_tensors(run.policy.obs_spec.zeros(1)).numpy().dtype == np.uint8
-    assert "episodic_life = true" in (tmp_path / "config.toml").read_text()
+    assert "episodic_life = true" in (tmp_path / "config.toml").read_text(encoding="utf-8")

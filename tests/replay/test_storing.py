@@ -1,5 +1,6 @@
 """Files, mapped storage and threads."""
 
+import gc
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ def test_a_mapped_buffer_is_filled_saved_and_loaded_outside_memory(tmp_path, mon
     assert (batch.next_obs == batch.id[:, None] + 1).all()
     loaded.save(tmp_path / "saved")  # Windows would refuse if the file were still mapped
     del buffer, loaded
+    gc.collect()  # on Windows the files keep their names until they are unmapped
     assert not list((tmp_path / "rows").iterdir())
 
 

@@ -136,7 +136,9 @@ def test_a_rollout_converts_both_ways(env_id):
 
 
 def test_torchrls_own_rollout_goes_into_our_buffer():
-    theirs = GymEnv("CartPole-v1").rollout(100, break_when_any_done=False)
+    their_env = GymEnv("CartPole-v1")
+    their_env.set_seed(0)
+    theirs = their_env.rollout(100, break_when_any_done=False)
     env = make_env("CartPole-v1")
     buffer = ReplayBuffer(200, env.obs_spec, env.action_spec, seed=0)
     buffer.extend(rollout_from_tensordict(theirs, env.obs_spec, env.action_spec))

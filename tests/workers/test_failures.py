@@ -140,7 +140,7 @@ def test_a_pool_that_is_dropped_ends_its_processes():
 
 
 def shared_files(process):
-    lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+    lines = Path(f"/proc/{process.pid}/maps").read_text("utf-8", "replace").splitlines()
     return [line for line in lines if line.split()[1] == "rw-s"]
 
 
@@ -166,13 +166,13 @@ def test_nothing_is_left_when_the_parent_is_killed(tmp_path):
         assert parent.stdout.readline().strip() == b"hanging"
         family = psutil.Process(parent.pid).children(recursive=True)
         family = [process for process in family if script not in process.cmdline()]
-        mapped = shared_files(family[0]) if sys.platform == "linux" else ["(deleted)"]
+        mapped = shared_files(family[0]) if sys.platform == "linux" else None
         parent.kill()
         assert len(family) >= (3 if script is KILLED else 2)
         assert not survivors(family)
     assert not [*tmp_path.iterdir()]
-    assert mapped
-    assert all(name.endswith("(deleted)") for name in mapped)
+    if mapped is not None:
+        assert {name.endswith("(deleted)") for name in mapped} == {True}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signal")
@@ -184,15 +184,18 @@ def test_a_worker_outlasts_the_sigterm_that_a_scheduler_sends_to_all():
 
 def test_a_slow_close_is_waited_for_unless_there_is_a_time_limit(tmp_path, monkeypatch):
     class Slow(Obedient):
+        def __init__(self, seconds):
+            self.seconds = seconds
+
         def close(self):
-            time.sleep(0.5)
+            time.sleep(self.seconds)
             (tmp_path / "closed").touch()
 
     monkeypatch.setattr("keelrl.envs._workers.pool._SECONDS_TO_CLOSE", 0.01)
     with pytest.warns(RuntimeWarning, match="Worker 0.*did not answer.*as it closed"):
-        keelrl.make_env(Slow, workers=1, worker_timeout=0.01).close()
+        keelrl.make_env(partial(Slow, 100), workers=1, worker_timeout=0.01).close()
     assert not (tmp_path / "closed").exists()
-    keelrl.make_env(Slow, workers=1).close()
+    keelrl.make_env(partial(Slow, 0.5), workers=1).close()
     assert (tmp_path / "closed").exists()
 
 

@@ -114,9 +114,10 @@ def test_a_program_with_no_interpreter_is_told_how_to_name_one(monkeypatch, tmp_
     for name in ("executable", "exec_prefix", "base_exec_prefix"):
         monkeypatch.setattr(sys, name, str(tmp_path))
     monkeypatch.setattr(sysconfig, "get_config_var", lambda _: None)
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(FileNotFoundError, match="Set KEELRL_PYTHON"):
-        keelrl.make_env(Counter, workers=1)
+    with monkeypatch.context() as patch:  # on Windows a worker may need PATH for its libraries
+        patch.setenv("PATH", "")
+        with pytest.raises(FileNotFoundError, match="Set KEELRL_PYTHON"):
+            keelrl.make_env(Counter, workers=1)
     monkeypatch.setenv("KEELRL_PYTHON", real)
     with keelrl.make_env(Counter, workers=1) as env:
         assert env.reset().tolist() == [[0]]
