@@ -9,8 +9,10 @@ _PACKAGES = {
     "atari": ("ale-py>=0.12.1",),
     "mujoco": ("gymnasium[mujoco]",),
     "offline": ("h5py", "pyarrow>=14.0.1", "pillow"),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "plot": ("matplotlib",),
     "ray": ("ray",),
+    "tensorboard": ("tensorboard",),
     "video": ("pillow", "imageio-ffmpeg", "gymnasium[classic-control]"),
 }
 

@@ -4,15 +4,13 @@ import io
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from keelrl._quoting import install_command
+from keelrl._extras import require
 from keelrl.export._errors import ExportError
 from keelrl.export._graph import FlatPolicy, Port
 from keelrl.records import Array
@@ -117,10 +115,8 @@ def _module_runner(module: Callable[..., Any]) -> Runner:
 
 def _require_onnx() -> None:
     needed = ["onnx", "onnxruntime", *["onnxscript"] * (_torch_release() >= _LEAST_FOR_DYNAMO)]
-    if missing := [name for name in needed if not find_spec(name)]:
-        raise ImportError(f"Writing .onnx needs the onnx extra. Run: {install_command(*missing)}")
-    for name in needed:  # one that does not load must not pass for a fault of the policy
-        import_module(name)
+    for name in needed:  # now, or one that does not load would pass for a fault of the policy
+        require(name, extra="onnx", purpose="Writing .onnx")
 
 
 def _write_onnx(flat: FlatPolicy) -> bytes:

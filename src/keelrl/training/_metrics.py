@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from keelrl._extras import require
 from keelrl._files import explaining_write_failures
-from keelrl._quoting import install_command
 from keelrl.training._directory import RunDirectory
 
 
@@ -50,10 +50,7 @@ class MetricsLog:
 
 
 def summary_writer() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise ImportError(
-            f"TensorBoard does not import ({error}). Run: {install_command('tensorboard')}"
-        ) from error
+    require("tensorboard", extra="tensorboard", purpose="Logging to TensorBoard")
+    from torch.utils.tensorboard import SummaryWriter
+
     return SummaryWriter
