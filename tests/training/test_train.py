@@ -1,3 +1,4 @@
+import io
 import random
 import signal
 import sys
@@ -55,6 +56,13 @@ def test_training_works_outside_the_main_thread_and_under_no_grad(tmp_path):
             pool.submit(train, "pg", Counter, steps=100, out=tmp_path, **SMALL).result().updates
             == 1
         )
+
+
+def test_progress_is_shown_on_an_output_that_cannot_encode_the_folders_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    keelrl.train("pg", Counter, steps=100, out=tmp_path / "é跑", progress=True, **SMALL)
+    assert b"\xe9\\u8dd1" in pipe.buffer.getvalue()
+    assert b"100/100 steps" in pipe.buffer.getvalue()
 
 
 def test_runs_without_out_get_folders_of_their_own(tmp_path, monkeypatch):
@@ -133,7 +141,7 @@ def test_tensorboard_gets_the_same_numbers_across_a_resume(tmp_path):
 
 
 def test_a_missing_tensorboard_gets_the_install_command(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(ImportError, match="-m pip install tensorboard"):
         keelrl.train("pg", Counter, tensorboard=True, out=tmp_path / "a")
     assert not list(tmp_path.iterdir())

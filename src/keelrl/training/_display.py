@@ -30,14 +30,12 @@ class Display:
         self._latest = self._shown = start
 
         verb = f"Resuming from step {start.steps:,}:" if start.steps else "Training"
-        print(f"{verb} {plan.algorithm} on {plan.env or 'your environment'} in {path}", flush=True)
+        _say(f"{verb} {plan.algorithm} on {plan.env or 'your environment'} in {path}")
         if dataset is not None:
-            print(
+            _say(
                 f"The dataset has {dataset.steps - dataset.unusable_rows:,} transitions in "
                 f"{dataset.episodes:,} episodes, with a mean return of {dataset.mean_return:,.1f}.",
                 *dataset.notes,
-                sep="\n",
-                flush=True,
             )
         self._bar: Bar | None = None
         console = Console(file=sys.stdout)
@@ -61,9 +59,7 @@ class Display:
                 self._bar.stop()
         if interrupted:
             resume = command_line("keelrl", "resume", self._path)
-            print(
-                f"Stopped and saved at step {self._latest.steps:,}. To go on: {resume}", flush=True
-            )
+            _say(f"Stopped and saved at step {self._latest.steps:,}. To go on: {resume}")
 
     def _show(self) -> None:
         now = time.perf_counter()
@@ -76,8 +72,14 @@ class Display:
             f"return {score}  {left} left"
         )
         if self._bar is None:
-            print(text, flush=True)
+            _say(text)
             self._next_due = now + _SECONDS_BETWEEN_LINES
         else:
             self._bar.update(self._task, completed=progress.steps, description=text, refresh=True)
             self._next_due = now + _SECONDS_BETWEEN_FRAMES
+
+
+def _say(*lines: str) -> None:
+    """An output that cannot encode a path, such as a pipe on Windows, must not end the run."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
