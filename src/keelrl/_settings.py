@@ -41,6 +41,12 @@ def overriding(base: type[Settings], name: str, default: T) -> T:
     return field(default=default, metadata=base.__dataclass_fields__[name].metadata)
 
 
+def fixed(base: type[Settings], name: str, value: T) -> T:
+    """A setting of `base` that means nothing in a subclass, so that it is not offered there."""
+    metadata = base.__dataclass_fields__[name].metadata
+    return field(default=value, init=False, repr=False, metadata=metadata)
+
+
 def kind_of(declared: Field[Any]) -> type:
     """bool, int, float, str or tuple (of ints), leaving aside that None may be allowed."""
     if get_origin(declared.type) is tuple:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from keelrl.algorithms._offline import OfflineAlgorithm, OfflineConfig, fixed
+from keelrl._settings import fixed
+from keelrl.algorithms._offline import OfflineAlgorithm, OfflineConfig
 from keelrl.nn._optimizers import Optimizer
 from keelrl.records import Batch
 

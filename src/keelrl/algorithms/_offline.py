@@ -1,12 +1,12 @@
 """What the algorithms that learn from a dataset share: a policy fitted to recorded actions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from keelrl._settings import Settings, overriding
+from keelrl._settings import fixed, overriding
 from keelrl.algorithms._off_policy import BatchAlgorithm, BatchConfig
 from keelrl.nn import ActorCritic
 from keelrl.nn._actions import GaussianHead
@@ -15,12 +15,6 @@ from keelrl.records import Batch
 
 # Where the recorded actions have no noise, the likeliest deviation would be zero.
 _LEAST_LOG_STD = -5.0
-
-
-def fixed(base: type[Settings], name: str, value: Any) -> Any:
-    """A setting of `base` that means nothing in a subclass, so that it is not offered there."""
-    metadata = base.__dataclass_fields__[name].metadata
-    return field(default=value, init=False, repr=False, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,11 @@ from dataclasses import Field, asdict, dataclass, fields
 from typing import Any
 
 from keelrl._names import unknown_name
-from keelrl._settings import Settings, checked, overriding, setting
+from keelrl._settings import Settings, checked, fixed, overriding, setting
 from keelrl.algorithms import A2C, BC, DQN, IQL, PG, PPO, SAC, TD3
 from keelrl.algorithms._algorithm import Algorithm, AlgorithmConfig
 from keelrl.algorithms._off_policy import BatchConfig
-from keelrl.algorithms._offline import OfflineAlgorithm, fixed
+from keelrl.algorithms._offline import OfflineAlgorithm
 from keelrl.envs._make import BACKENDS
 
 ALGORITHMS: dict[str, type[Algorithm[Any, Any]]] = {
