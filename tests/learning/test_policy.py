@@ -34,6 +34,7 @@ def outputting(values, action_spec):
         (Box([-np.inf, 3], [np.inf, np.inf]), [-40, -1], [-40, 3]),
         (Box(-1, 1, (2, 1), np.float64), [0.5, -3], [[0.5], [-1]]),
         (Discrete(3, start=-1), [1, 0, 0], -1),
+        (Discrete(3, start=4, dtype=np.uint64), [0, 0, 1], 6),
         (MultiDiscrete([[2], [3]], np.int32, start=[[5], [-1]]), [0, 1, 0, 0, 1], [[6], [1]]),
         (MultiBinary(2), [0, 1, 1, 0], [1, 0]),
     ],
@@ -123,6 +124,13 @@ def test_images_are_read_in_any_layout_and_scaled_to_one(shape, channels, sides)
     seen = encoder(frames)
     assert seen.shape == (2, channels, *sides)
     assert seen[0, -1, -1, -1] == seen[0].sum() == 1
+
+
+@pytest.mark.parametrize("high", [0, 127])
+def test_signed_images_are_scaled_by_the_larger_bound(high):
+    encoder = ImageEncoder(Box(-128, high, (1, 8, 8), np.int8))
+    encoder.layers = Spy()
+    assert encoder(torch.full((1, 1, 8, 8), -128.0)).unique().tolist() == [-1]
 
 
 def test_small_grids_and_float_matrices_are_not_images():

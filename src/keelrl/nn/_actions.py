@@ -19,10 +19,11 @@ class ChoiceHead(nn.Module):
     def __init__(self, spec: Choices) -> None:
         super().__init__()
         self.shape = spec.shape
-        self.sizes: list[int] = np.ravel(spec.high.astype(np.int64) - spec.low + 1).tolist()
+        low, high = spec.low.astype(np.int64), spec.high.astype(np.int64)
+        self.sizes: list[int] = np.ravel(high - low + 1).tolist()
         self.width = sum(self.sizes)
         self._is_plain = not spec.shape and not spec.low
-        self.register_buffer("start", torch.from_numpy(spec.low.astype(np.int64)), persistent=False)
+        self.register_buffer("start", torch.from_numpy(low), persistent=False)
 
     def distribution(self, outputs: Tensor) -> Distribution:
         return MultiCategorical(outputs, self.sizes) if self.shape else Categorical(outputs)

@@ -99,7 +99,7 @@ class ImageEncoder(nn.Module):
         self.channels_last = _has_channels_last(spec.shape)
         self.sides = height, width = _image_sides(spec.shape)
         self.channels = channels = math.prod(spec.shape) // (height * width)
-        peak = float(np.abs([spec.low.min(), spec.high.max()]).max())
+        peak = max(-float(spec.low.min()), float(spec.high.max()))
         self.scale = 1 / peak if 0 < peak < 2**16 else 1.0
 
         large = min(self.sides) >= _LEAST_NATURE_SIDE
