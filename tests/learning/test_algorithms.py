@@ -138,6 +138,15 @@ def test_annealing_shortens_the_step(anneal, step):
     assert algorithm.policy.critic[0].bias.item() == pytest.approx(10 - step, abs=1e-4)
 
 
+def test_a_wrong_update_is_refused_before_the_statistics_move():
+    algorithm, rollout = prepared(PG, anneal=True, normalize_obs=True)
+    with pytest.raises(ValueError, match="progress must be from 0 to 1"):
+        algorithm.update(rollout, progress=75)
+    with pytest.raises(TypeError, match="update takes a rollout"):
+        algorithm.update(rollout.obs)
+    assert algorithm.policy.obs_normalizers["0"].count == 0
+
+
 @each_algorithm
 def test_a_loss_that_overflows_is_reported(kind):
     algorithm, rollout = prepared(kind, constant=1e30)

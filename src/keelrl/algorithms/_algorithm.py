@@ -101,11 +101,13 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def _set_up(self) -> list[Optimizer]:
         """Add to `_networks`, and return the optimizers: first, one that steps in every update."""
 
-    @contextmanager
-    def _learning(self, progress: float) -> Iterator[None]:
+    def _anneal(self, progress: float) -> None:
         remaining = 1 - fraction("progress", progress) if self.config.anneal else 1
         for optimizer in self._optimizers:
             optimizer.learning_rate = self.config.learning_rate * remaining
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
         # Only a user's own network can tell the two modes apart.
         encoders = self._trained_encoders if self.policy._has_own_network else []
         try:

@@ -59,7 +59,8 @@ class BatchAlgorithm(Algorithm[BatchConfigT, PolicyT]):
         """
         if not isinstance(batch, Batch) or batch.reward.ndim != 1:
             raise TypeError("update takes a batch of transitions, as from ReplayBuffer.sample.")
-        with self._learning(progress):
+        self._anneal(progress)
+        with self._learning():
             results = self._learn(self._on_device(batch))
         return {name: result.detach() for name, result in results.items()}
 

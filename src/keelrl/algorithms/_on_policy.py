@@ -40,9 +40,12 @@ class OnPolicyAlgorithm(Algorithm[ConfigT, ActorCritic]):
         `progress` is the share of the run that lay before it, for `config.anneal`. Returns the
         losses and statistics of the last gradient step.
         """
+        if not isinstance(rollout, Rollout):
+            raise TypeError("update takes a rollout, as from Collector.collect.")
+        self._anneal(progress)
         with compiled_perceptrons():
             batch = self._prepare(rollout)
-        with self._learning(progress):
+        with self._learning():
             return self._report(self._learn(batch))
 
     def state_dict(self) -> dict[str, Any]:
