@@ -113,36 +113,18 @@ def resume(
                 "hold. Give it again as env=, or with --env file.py:factory."
             )
         checkpoint = directory.load_checkpoint()
-        needs_dataset = stored.run.dataset is not None and (stored.is_offline or not checkpoint)
         given = {"steps": steps, "device": device and str(device), "workers": workers, "ray": ray}
-        if dataset is not None:
-            if stored.run.dataset is None:
-                raise ValueError(f"{directory.path} began without a dataset. Start a new run.")
-            if needs_dataset:
-                given["dataset"] = str(locate(dataset))
-            else:
-                warnings.warn(
-                    "The checkpoint holds the run's whole buffer, so the dataset is not read. "
-                    "To learn from another, start a new run.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
         changes = checked_settings(
             stored.algorithm, {k: v for k, v in given.items() if v is not None}
         )
+        if moved := _moved_dataset(stored, dataset, directory, resumes=bool(checkpoint)):
+            changes["dataset"] = moved
         plan = replace(
             stored,
             env=canonical(env) if isinstance(env, str) else stored.env,
             run=replace(stored.run, **changes),
         )
         source = plan.env if env is None else env
-        if needs_dataset and plan.run.dataset is not None:
-            try:
-                locate(plan.run.dataset)
-            except FileNotFoundError:
-                raise FileNotFoundError(
-                    f"The run's dataset is no longer at {plan.run.dataset}. Give it with --dataset."
-                ) from None
 
         with _runner(plan, source, network, None, resumes=bool(checkpoint)) as runner:
             if checkpoint:
@@ -161,6 +143,33 @@ def resume(
             if runner.plan != stored:
                 write_plan(directory.config, runner.plan)
             return runner.finish(directory, show_progress=progress)
+
+
+def _moved_dataset(
+    stored: Plan, given: str | os.PathLike[str] | None, directory: RunDirectory, *, resumes: bool
+) -> str | None:
+    """The dataset's new place, or None if the stored one will do or nothing has to be read."""
+    if stored.run.dataset is None:
+        if given is not None:
+            raise ValueError(f"{directory.path} began without a dataset. Start a new run.")
+    elif resumes and not stored.is_offline:
+        if given is not None:
+            warnings.warn(
+                "The checkpoint holds the run's whole buffer, so the dataset is not read. "
+                "To learn from another, start a new run.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    elif given is not None:
+        return str(locate(given))
+    else:
+        try:
+            locate(stored.run.dataset)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"The run's dataset is no longer at {stored.run.dataset}. Give it with --dataset."
+            ) from None
+    return None
 
 
 @contextmanager
