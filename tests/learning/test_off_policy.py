@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from learning.by_hand import LINEAR, OBS, TORQUE, batch_of, set_layer
 from toys import Counter
 
 import keelrl
@@ -13,33 +14,14 @@ from keelrl.algorithms import DQN, SAC, TD3, DQNConfig, SACConfig, TD3Config
 from keelrl.collector import Collector
 from keelrl.errors import DivergedError
 from keelrl.nn._distributions import squashed_sample
-from keelrl.replay import Batch
 from keelrl.specs import Box, Discrete
 from keelrl.training import off_policy_loop
 
-OBS, TORQUE = Box(-9, 9, (1,)), Box(-2, 2, (1,))
-LINEAR = {"hidden": (), "normalize_obs": False, "learning_rate": 1e-9}
-
-
-def batch_of(action):
-    """Two transitions from 0 to 1, paid 1. The second terminates, and has half the weight."""
-    floats = {"obs": [[0], [0]], "next_obs": [[1], [1]], "reward": [1, 1], "discount": [0.5, 0]}
-    arrays = {name: np.float32(values) for name, values in floats.items()}
-    unused = dict.fromkeys(("terminated", "steps", "id"))
-    return Batch(**arrays, **unused, action=np.array(action), weight=np.float32([1, 0.5]))
-
-
-def set_layer(perceptron, slopes, biases):
-    perceptron[0].weight.data.copy_(torch.tensor(slopes).unsqueeze(1))
-    perceptron[0].bias.data.copy_(torch.tensor(biases))
-
 
 def set_critics(critics, action_slopes, biases):
-    for (layer,), slope, bias in zip(
-        (critics.first, critics.second), action_slopes, biases, strict=True
-    ):
-        layer.weight.data.copy_(torch.tensor([[0, slope]]))
-        layer.bias.data.fill_(bias)
+    pair = critics.first, critics.second
+    for critic, slope, bias in zip(pair, action_slopes, biases, strict=True):
+        set_layer(critic, [[0, slope]], [bias])
 
 
 @pytest.mark.parametrize(("double", "error"), [(False, 2 - 6), (True, 2 - 4)])

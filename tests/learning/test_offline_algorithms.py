@@ -4,29 +4,13 @@ import math
 
 import numpy as np
 import pytest
-import torch
+from learning.by_hand import LINEAR, OBS, TORQUE, batch_of, set_layer
 
 from keelrl.algorithms import BC, IQL, BCConfig, IQLConfig
 from keelrl.nn._torch import using_threads
-from keelrl.replay import Batch
 from keelrl.specs import Box, Discrete, MultiBinary, MultiDiscrete
 
-OBS, TORQUE = Box(-9, 9, (1,)), Box(-2, 2, (1,))
-LINEAR = {"hidden": (), "normalize_obs": False, "learning_rate": 1e-9}
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
-
-
-def batch_of(action, **fields):
-    """Two transitions from 0 to 1, paid 1. The second terminates, and has half the weight."""
-    floats = {"obs": [[0], [0]], "next_obs": [[1], [1]], "reward": [1, 1], "discount": [0.5, 0]}
-    floats |= {"weight": [1, 0.5], **fields}
-    arrays = {name: np.float32(values) for name, values in floats.items()}
-    return Batch(**arrays, action=np.array(action), terminated=None, steps=None, id=None)
-
-
-def set_layer(perceptron, weights, biases):
-    perceptron[0].weight.data.copy_(torch.tensor(weights))
-    perceptron[0].bias.data.copy_(torch.tensor(biases))
 
 
 def test_bcs_loss_for_choices_that_start_at_five():
