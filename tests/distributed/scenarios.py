@@ -58,7 +58,7 @@ def two_nodes():
 
 def metrics(folder):
     path = Path(folder, "metrics.jsonl")
-    lines = path.read_text().splitlines(True) if path.exists() else []
+    lines = path.read_text("utf-8").splitlines(True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 

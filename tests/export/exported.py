@@ -20,6 +20,18 @@ def description(file):
     return json.loads(file.with_name(file.name + ".json").read_text(encoding="utf-8"))
 
 
+def session_of(file):
+    return pytest.importorskip("onnxruntime").InferenceSession(file.read_bytes())
+
+
+def module_of(file):
+    """From an open file, since torch on Windows reads a path in the ANSI code page."""
+    with warnings.catch_warnings(), file.open("rb") as stream:
+        warnings.simplefilter("ignore")  # torch deprecates TorchScript
+        is_script = file.suffix == ".pt"
+        return torch.jit.load(stream) if is_script else torch.export.load(stream).module()
+
+
 def load(file):
     """A function from observations, nested or not, to actions."""
     ports = description(file)["inputs"]
@@ -28,13 +40,10 @@ def load(file):
         return [np.array(reduce(getitem, port["path"], obs), port["dtype"]) for port in ports]
 
     if file.suffix == ".onnx":
-        session = pytest.importorskip("onnxruntime").InferenceSession(str(file))
+        session = session_of(file)
         names = [port["name"] for port in ports]
         return lambda obs: session.run(["action"], dict(zip(names, arrays(obs), strict=True)))[0]
-    with warnings.catch_warnings(), file.open("rb") as stream:
-        warnings.simplefilter("ignore")  # torch deprecates TorchScript
-        is_script = file.suffix == ".pt"
-        module = torch.jit.load(stream) if is_script else torch.export.load(stream).module()
+    module = module_of(file)
     return lambda obs: module(*map(torch.from_numpy, arrays(obs))).numpy()
 
 

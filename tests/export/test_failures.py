@@ -8,7 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from export.exported import MOSTLY_SLOW, SUFFIXES, assert_acts_alike, load, require, scrambled
+from export.exported import (
+    MOSTLY_SLOW,
+    SUFFIXES,
+    assert_acts_alike,
+    load,
+    module_of,
+    require,
+    scrambled,
+)
 from processes import ROOT, python
 from torch import nn
 
@@ -129,11 +137,10 @@ def test_the_check_looks_where_the_normalizer_does_not_clip():
     assert 0.4 < np.mean(abs(obs - 1000) < 5) < 0.6
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_refuses_an_input_that_it_would_misread(tmp_path):
     spec = Composite({"frames": Box(0, 255, (4, 3, 3), np.uint8), "level": Discrete(3)})
     export_policy(ActorCritic(spec, Discrete(2)), tmp_path / "policy.pt")
-    act = torch.jit.load(str(tmp_path / "policy.pt"))
+    act = module_of(tmp_path / "policy.pt")
     frames, level = torch.zeros(2, 4, 3, 3, dtype=torch.uint8), torch.zeros(2, dtype=torch.int32)
     assert act(frames, level).shape == (2,)
     for wrong, message in [

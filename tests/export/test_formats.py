@@ -13,7 +13,9 @@ from export.exported import (
     description,
     exported,
     scrambled,
+    session_of,
 )
+from learning.by_hand import set_layer
 from torch import nn
 
 from keelrl.export import export_policy
@@ -33,18 +35,12 @@ NESTED = Composite(
 )
 
 
-def set_layer(layer, weight, bias):
-    with torch.no_grad():
-        layer.weight.copy_(torch.tensor(weight))
-        layer.bias.copy_(torch.tensor(bias))
-
-
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_normalization_and_action_scaling_travel_with_the_file(suffix, tmp_path):
     """Mean 10 and deviation 2 make 14 into 2. That is squashed to 0.25, and scaled to 0.5."""
     policy = SquashedActor(Box(0, 20), Box(-2, 2), normalize_obs=True, noise=0.1, **LINEAR)
     policy.update_normalizers(np.array([[8.0], [12.0]]))
-    set_layer(policy.actor[0], [[math.atanh(0.25) / 2]], [0.0])
+    set_layer(policy.actor, [[math.atanh(0.25) / 2]], [0.0])
     act = exported(policy, tmp_path / f"policy{suffix}")
     assert policy.act([[14.0]]).tolist() == [[pytest.approx(0.5)]]
     np.testing.assert_allclose(act([[14], [10], [6]]), [[0.5], [0], [-0.5]], atol=1e-6)
@@ -54,7 +50,7 @@ def test_normalization_and_action_scaling_travel_with_the_file(suffix, tmp_path)
 def test_choices_count_from_their_start(suffix, tmp_path):
     actions = Discrete(3, start=-1)
     policy = QPolicy(Box(-9, 9), actions, normalize_obs=False, dueling=True, epsilon=1, **LINEAR)
-    set_layer(policy.action_values[0], [[-1.0], [0.0], [1.0]], [0.0, 1.0, 0.0])
+    set_layer(policy.action_values, [[-1.0], [0.0], [1.0]], [0.0, 1.0, 0.0])
     assert exported(policy, tmp_path / f"q{suffix}")([[-5], [0], [5]]).tolist() == [-1, 0, 1]
 
 
@@ -154,7 +150,7 @@ def test_onnx_is_valid_and_declares_what_the_json_does(tmp_path):
     onnx, file = pytest.importorskip("onnx"), tmp_path / "policy.onnx"
     exported(ActorCritic(NESTED, Box(-1, 1, (2,))), file)
     onnx.checker.check_model(onnx.load(file), full_check=True)
-    session = pytest.importorskip("onnxruntime").InferenceSession(str(file))
+    session = session_of(file)
     ports = description(file)["inputs"] + description(file)["outputs"]
     declared = [(one.name, one.shape) for one in session.get_inputs() + session.get_outputs()]
     assert declared == [(port["name"], port["shape"]) for port in ports]

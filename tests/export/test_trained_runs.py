@@ -10,11 +10,10 @@ import keelrl
 from keelrl.cli import main
 from keelrl.training._plan import ALGORITHMS
 
-pytestmark = pytest.mark.slow
-
 OFFLINE = ("bc", "iql")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_trained_run_in_every_format(algorithm, tmp_path):
     env = "CartPole-v1" if algorithm in ("dqn", "pg") else "Pendulum-v1"

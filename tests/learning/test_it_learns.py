@@ -92,8 +92,10 @@ def test_ppo_solves_cartpole_with_its_preset(tmp_path):
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 @pytest.mark.parametrize("task", TASKS)
 def test_an_accelerator_trains_resumes_and_hands_over_to_the_cpu(device, task, tmp_path):
-    if not (torch.cuda if device == "cuda" else torch.backends.mps).is_available():
-        pytest.skip(f"this machine has no {device} device")
+    try:  # a virtual Mac can say that it has MPS, and then refuse every allocation
+        torch.ones(1, device=device).cpu()
+    except (AssertionError, RuntimeError):
+        pytest.skip(f"this machine has no {device} device that works")
     env = partial(Guess, *TASKS[task])
     keelrl.train("ppo", env, out=tmp_path, device=device, anneal=True, **SETTINGS["ppo"])
     assert keelrl.resume(tmp_path, env=env, steps=4000).policy.device.type == device

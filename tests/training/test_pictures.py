@@ -103,11 +103,12 @@ def template(tmp_path_factory):
 def run_like(template, path, returns, **edits):
     """A run with these returns at steps 100, 200 and so on."""
     shutil.copytree(template, path)
-    lines = (path / "config.toml").read_text().splitlines()
+    config = path / "config.toml"
+    lines = config.read_text("utf-8").splitlines()
     kept = [line for line in lines if line.split(" ")[0] not in edits]
-    (path / "config.toml").write_text("\n".join(kept + [f"{k} = {v}" for k, v in edits.items()]))
+    config.write_text("\n".join(kept + [f"{k} = {v}" for k, v in edits.items()]), "utf-8")
     records = ({"steps": 100 * n, "mean_return": value} for n, value in enumerate(returns, 1))
-    (path / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (path / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records), "utf-8")
     return RunDirectory(path)
 
 
@@ -131,8 +132,8 @@ def test_seeds_share_a_median_and_a_band_and_other_settings_get_their_own(templa
 
 def test_plot_takes_a_folder_of_runs_even_while_one_is_writing(template, tmp_path, capsys):
     run_like(template, tmp_path / "a", [1, 2], env=r"'$\broken$-v0'")
-    with run_like(template, tmp_path / "b", [3, 4]).metrics.open("a") as file:
-        file.write('{"steps": 300, "mean_re')
+    with run_like(template, tmp_path / "b", [3, 4]).metrics.open("ab") as file:
+        file.write(b'{"steps": 300, "mean_re')
     assert main(["plot", str(tmp_path), str(tmp_path / "a"), "--out", str(tmp_path / "p.png")]) == 0
     assert "Drew 2 runs" in capsys.readouterr().out
     with Image.open(tmp_path / "p.png") as image:
@@ -142,7 +143,7 @@ def test_plot_takes_a_folder_of_runs_even_while_one_is_writing(template, tmp_pat
 def test_plot_refuses_what_it_cannot_draw(template, tmp_path, capsys):
     early = run_like(template, tmp_path / "early", [None])
     damaged = run_like(template, tmp_path / "damaged", [1])
-    damaged.metrics.write_text("[]\n")
+    damaged.metrics.write_bytes(b"[]\n")
     for path, name, message in [
         (early.path, "p.png", "has logged no return yet"),
         (damaged.path, "p.png", "Line 1 of"),
@@ -162,7 +163,7 @@ def test_mujoco_trains_in_workers_and_is_filmed_with_no_screen(tmp_path):
     film = "eval", "run", "--episodes", 1, "--max-steps", 5, "--video", "a.gif"
     for command in train, film:
         output_of("-m", "keelrl", *command, cwd=tmp_path, DISPLAY="", WAYLAND_DISPLAY="")
-    assert "num_envs = 16" in (tmp_path / "run" / "config.toml").read_text()
+    assert "num_envs = 16" in (tmp_path / "run" / "config.toml").read_text("utf-8")
     assert [frame.std() > 10 for frame in frames_of(tmp_path / "a.gif")] == [True] * 6
 
 
