@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -168,13 +170,16 @@ def test_a_network_that_returns_no_features_is_refused():
         ActorCritic(SCALAR, Discrete(2), network=nn.Flatten(0))
 
 
-def test_a_torch_that_cannot_use_this_numpy_gets_the_mending_command(monkeypatch):
+def test_a_torch_that_cannot_use_this_numpy_gets_the_mending_command(monkeypatch, capsys):
     def refuse(_):
+        print("Traceback (most recent call last):", file=sys.stderr)  # as NumPy does
         raise RuntimeError("Numpy is not available")
 
     monkeypatch.setattr(torch, "from_numpy", refuse)
+    require_numpy_bridge.cache_clear()
     with pytest.raises(ImportError, match=r"-m pip install .numpy<2."):
         require_numpy_bridge()
+    assert not capsys.readouterr().err
 
 
 def test_updates_too_small_for_float32_still_add_up():

@@ -1,7 +1,10 @@
 """Checks of torch itself, and ways to use it without leaving its global state changed."""
 
+import io
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,10 +17,14 @@ from keelrl.errors import CheckpointError
 from keelrl.records import Array
 
 
+@cache
 def require_numpy_bridge() -> None:
     """pip allows NumPy 2 beside a torch that was built for NumPy 1 and cannot use it."""
     try:
-        torch.from_numpy(np.zeros(1)).numpy()
+        # NumPy would print a stack trace and torch a warning, which bury the remedy.
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.from_numpy(np.zeros(1)).numpy()
     except (RuntimeError, TypeError) as error:
         raise ImportError(
             f"torch {torch.__version__} cannot use NumPy {np.__version__} ({error}). "
