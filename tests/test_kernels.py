@@ -1,6 +1,7 @@
 """The switch between Numba and NumPy, and Numba's cache, each seen from a fresh process."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,34 @@ def test_a_broken_numba_warns_once_with_the_real_reason(broken_numba):
     assert done.stderr.count("Numba does not load") == 1
     assert "invalid ELF header" in done.stderr
     assert "keelrl doctor" in done.stderr
+
+
+def test_workers_add_no_warnings_of_their_own(broken_numba):
+    script = """
+import keelrl
+from keelrl.envs._classic import CLASSIC
+keelrl.make_env(lambda: CLASSIC["CartPole-v1"], num_envs=2, workers=2).close()
+"""
+    done = python("-W", "always", "-c", script, PYTHONPATH=broken_numba)
+    assert done.returncode == 0
+    assert done.stderr.count("Numba does not load") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other loaders refuse such a file themselves")
+@pytest.mark.parametrize("package", ["llvmlite", "numba"])
+def test_a_library_that_is_cut_short_is_not_loaded(tmp_path, package):
+    from numba import _helperlib
+
+    folder = tmp_path / package
+    folder.mkdir()
+    (folder / "half.so").write_bytes(Path(_helperlib.__file__).read_bytes()[:5000])
+    (folder / "__init__.py").write_text(
+        "import ctypes; ctypes.CDLL(__path__[0] + '/half.so')", encoding="utf-8"
+    )
+    assert python("-c", "import numba", PYTHONPATH=tmp_path).returncode < 0  # killed by a signal
+    done = python("-c", USE_KERNELS, PYTHONPATH=tmp_path)
+    assert done.stdout.splitlines() == ["SerialEnv [1.5 1. ]"] * 2
+    assert done.stderr.count("half.so is cut short") == 1
 
 
 def test_choosing_numpy_is_silent(broken_numba):

@@ -11,6 +11,7 @@ from functools import cache
 from pickle import UnpicklingError
 from typing import Any, Literal
 
+from keelrl._elf import truncated_library
 from keelrl._names import unknown_name
 
 __all__ = ["backend"]
@@ -48,10 +49,21 @@ def backend() -> Literal["numba", "numpy"]:
     return "numpy"
 
 
+def leave_the_warning_to_the_parent() -> None:
+    """For a worker, which tells its parent whether it `has_fallen_back`."""
+    warnings.filterwarnings("ignore", "Numba does not load", RuntimeWarning)
+
+
+def has_fallen_back() -> bool:
+    return _warned
+
+
 @cache
 def _numba_failure() -> str | None:
     """Why Numba cannot generate code here, or None if it can."""
     try:
+        if library := truncated_library("llvmlite") or truncated_library("numba"):
+            return f"{library} is cut short"
         from numba.core.registry import cpu_target
 
         # Starts the JIT engine, which a system that forbids executable memory refuses.

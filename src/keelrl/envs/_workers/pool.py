@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keelrl import tree
+from keelrl import kernels, tree
 from keelrl._seeds import derive_seed, env_seeds
 from keelrl.envs import _parcel
 from keelrl.envs._base import RESTARTED, Env, name_of_share, shares_of
@@ -127,11 +127,14 @@ class WorkerPool(Env):
     def _start(self, workers: Sequence[int], like: tuple[Spec, Spec] | None) -> tuple[Spec, Spec]:
         for worker in workers:
             self._processes[worker] = WorkerProcess(self._memory.key)
-        specs = self._ask(
+        replies = self._ask(
             workers,
             lambda worker: ("build", self._parcel, self._shares[worker], self._options),
             self._timeout and max(self._timeout, _LEAST_SECONDS_TO_START),
         )
+        specs, fell_back = zip(*replies, strict=True)
+        if any(fell_back):
+            kernels.backend()  # warns once, for all of them
         expected: tuple[Spec, Spec] = like or specs[0]
         for worker, other in zip(workers, specs, strict=True):
             if other != expected:

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from keelrl import tree
+from keelrl import kernels, tree
 from keelrl.envs import _parcel
 from keelrl.envs._base import Env
 from keelrl.envs._failure import Failure
@@ -20,6 +20,7 @@ from keelrl.envs._workers.memory import Exchange
 
 def main(handle: int) -> None:
     _end_with_the_parent()
+    kernels.leave_the_warning_to_the_parent()
     # A scheduler signals the whole job, and the parent needs us until it has saved. Not SIG_IGN,
     # which an environment's own processes would inherit.
     signal.signal(signal.SIGTERM, lambda *_: None)
@@ -53,7 +54,7 @@ class Worker:
     def build(self, parcel: bytes, share: range, options: dict[str, Any]) -> Any:
         self._env = build_share(_parcel.unpack(parcel), share, **options)
         self._rows = slice(share.start, share.stop)
-        return self._env.obs_spec, self._env.action_spec
+        return (self._env.obs_spec, self._env.action_spec), kernels.has_fallen_back()
 
     def attach(self, key: int | str, num_envs: int) -> None:
         assert self._env is not None
