@@ -13,6 +13,7 @@ _PACKAGES = {
     "plot": ("matplotlib",),
     "ray": ("ray",),
     "tensorboard": ("tensorboard",),
+    "torchrl": ("torchrl",),
     "video": ("pillow", "imageio-ffmpeg", "gymnasium[classic-control]"),
 }
 

@@ -19,13 +19,13 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
                 file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
-            _switch_over(partial, path)
+            switch_over(partial, path)
         finally:
             with suppress(OSError):
                 partial.unlink()
 
 
-def _switch_over(finished: Path, target: Path) -> None:
+def switch_over(finished: Path, target: Path) -> None:
     """Rename `finished` to `target`, and make the new name survive a power cut."""
     # Windows refuses while a reader or a virus scanner has either open, which is seldom long.
     for pause in (0.05, 0.1, 0.25, 0.5, 1.0, 2.0, None):

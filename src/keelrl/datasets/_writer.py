@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keelrl._files import PARTIAL, _switch_over, explaining_write_failures, write_atomically
+from keelrl._files import PARTIAL, explaining_write_failures, switch_over, write_atomically
 from keelrl.datasets._failures import from_extra
 from keelrl.datasets._metadata import space_of
 from keelrl.datasets._opening import MAIN_FILE, METADATA, MINARI_ID, minari_root
@@ -65,9 +65,9 @@ def write_minari(
         write_atomically(data / METADATA, json.dumps(metadata).encode("ascii"))
         with explaining_write_failures(path):
             if exists:  # it cannot be replaced if it is a mount, or the current folder
-                _switch_over(data, target / data.name)
+                switch_over(data, target / data.name)
             else:
-                _switch_over(partial, target)
+                switch_over(partial, target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

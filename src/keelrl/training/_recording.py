@@ -17,7 +17,7 @@ from keelrl.envs._atari import is_atari
 from keelrl.envs._sources import canonical
 from keelrl.nn import Policy
 from keelrl.nn._encoders import Network
-from keelrl.specs._composite import leaf_specs
+from keelrl.specs._composite import nbytes_of
 from keelrl.training._evaluation import Evaluation, policy_and_env
 from keelrl.training._match import Match, Played
 from keelrl.tree import Tree
@@ -44,7 +44,7 @@ def record(
     """
     match = Match(episodes=episodes, seed=seed, sample=sample, max_steps=max_steps)
     policy, env = policy_and_env(policy, env, network, device)
-    obs_bytes = sum(leaf.low.nbytes for leaf in tree.leaves(leaf_specs(policy.obs_spec)))
+    obs_bytes = nbytes_of(policy.obs_spec)
     scores: list[tuple[float, int]] = []
 
     def recorded(batch: Env) -> Iterator[Episode]:

@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
-from keelrl._quoting import install_command
+from keelrl._extras import missing
 
 if find_spec("torchrl") is None:
-    raise ImportError(f"keelrl.interop.torchrl needs TorchRL. Run: {install_command('torchrl')}")
+    raise missing("torchrl", "keelrl.interop.torchrl")
 
 from keelrl.interop.torchrl._sampler import PrioritizedSampler
 from keelrl.interop.torchrl._tensordicts import (
