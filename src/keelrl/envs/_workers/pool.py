@@ -132,8 +132,8 @@ class WorkerPool(Env):
             lambda worker: ("build", self._parcel, self._shares[worker], self._options),
             self._timeout and max(self._timeout, _LEAST_SECONDS_TO_START),
         )
-        specs, fell_back = zip(*replies, strict=True)
-        if any(fell_back):
+        specs = [their_specs for their_specs, _ in replies]
+        if any(fell_back for _, fell_back in replies):
             kernels.backend()  # warns once, for all of them
         expected: tuple[Spec, Spec] = like or specs[0]
         for worker, other in zip(workers, specs, strict=True):
