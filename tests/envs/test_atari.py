@@ -1,4 +1,7 @@
+import os
+import shutil
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import pytest
 import keelrl
 from keelrl.collector import Collector
 from keelrl.envs._atari import Game
+from keelrl.envs._roms import within_reach
 from keelrl.envs._sources import canonical
 from keelrl.nn import ActorCritic
 from keelrl.specs import Box, Discrete
@@ -13,16 +17,35 @@ from keelrl.specs import Box, Discrete
 vector_env = pytest.importorskip("ale_py.vector_env")
 
 
-def test_whole_games_match_ale_pys_own_same_step_mode():
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_a_game_loads_from_a_folder_that_no_code_page_can_name(tmp_path, monkeypatch):
+    from ale_py import roms
+
+    folder = tmp_path / "游戏 ألعاب"
+    folder.mkdir()
+    shutil.copy(roms.get_rom_path("pong"), folder)
+    monkeypatch.setenv("ALE_ROMS_DIR", str(folder))
+    with keelrl.make_env("ALE/Pong-v5") as env:
+        assert np.array_equal(env.reset(seed=1), env.reset(seed=1))
+    assert os.environ["ALE_ROMS_DIR"] == str(folder)
+
+
+def test_whole_games_match_ale_pys_own_same_step_mode(cleanup):
     from keelrl._seeds import env_seeds
 
-    theirs = vector_env.AtariVectorEnv(
-        "breakout",
-        2,
-        repeat_action_probability=0.25,
-        reward_clipping=False,
-        autoreset_mode="SameStep",
-    )
+    with within_reach("breakout", cleanup):
+        theirs = vector_env.AtariVectorEnv(
+            "breakout",
+            2,
+            repeat_action_probability=0.25,
+            reward_clipping=False,
+            autoreset_mode="SameStep",
+        )
     with keelrl.make_env("ALE/Breakout-v5", num_envs=2, info_keys=["lives"]) as env:
         assert (env.obs_spec, env.action_spec) == (Box(0, 255, (4, 84, 84), "uint8"), Discrete(4))
         assert (env.reset(seed=0) == theirs.reset(seed=np.array(env_seeds(0, 2)))[0]).all()

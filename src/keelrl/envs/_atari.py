@@ -1,8 +1,9 @@
 """Atari games on ale-py's own vector environment, with the standard preprocessing."""
 
 import re
+import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -14,6 +15,7 @@ from keelrl import tree
 from keelrl._extras import require
 from keelrl._names import unknown_name
 from keelrl.envs._base import Env
+from keelrl.envs._roms import within_reach
 from keelrl.records import Array, Step
 from keelrl.specs import as_spec
 
@@ -83,10 +85,13 @@ class AtariEnv(Env):
             if key not in _INFO_KEYS:
                 raise ValueError(unknown_name("info key of Atari", key, _INFO_KEYS))
         self.game, self._info_keys = game, info_keys
-        # We reset, so that an ending's info and observation are not the next game's.
-        self._games = import_module("ale_py.vector_env").AtariVectorEnv(
-            game.rom, num_envs, reward_clipping=False, **game.settings, **options
-        )
+        cleanup = ExitStack()
+        self._clean_up = weakref.finalize(self, cleanup.close)
+        with within_reach(game.rom, cleanup):
+            # We reset, so that an ending's info and observation are not the next game's.
+            self._games = import_module("ale_py.vector_env").AtariVectorEnv(
+                game.rom, num_envs, reward_clipping=False, **game.settings, **options
+            )
         spaces = self._games.single_observation_space, self._games.single_action_space
         super().__init__(as_spec(spaces[0]), as_spec(spaces[1]), num_envs)
 
@@ -112,6 +117,7 @@ class AtariEnv(Env):
 
     def _close(self) -> None:
         del self._games  # which ends its threads
+        self._clean_up()
 
 
 class ColourTwin(Env):
