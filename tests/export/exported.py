@@ -28,8 +28,9 @@ def module_of(file):
     """From an open file, since torch on Windows reads a path in the ANSI code page."""
     with warnings.catch_warnings(), file.open("rb") as stream:
         warnings.simplefilter("ignore")  # torch deprecates TorchScript
-        is_script = file.suffix == ".pt"
-        return torch.jit.load(stream) if is_script else torch.export.load(stream).module()
+        if file.suffix == ".pt":
+            return torch.jit._serialization.load(stream)  # `torch.jit.load`, until torch 2.16
+        return torch.export.load(stream).module()
 
 
 def load(file):

@@ -225,7 +225,7 @@ def test_a_wrong_call_is_one_line(run, name, message, tmp_path, capsys):
     ("suffix", "take_away", "message"),
     [
         (".pt2", lambda m: m.setattr(torch, "__version__", "2.0.1+cpu"), "needs torch 2.3 or"),
-        (".pt", lambda m: m.delattr(torch.jit, "trace"), "cannot write TorchScript"),
+        (".pt", lambda m: m.delattr(torch.jit._trace, "trace"), "cannot write TorchScript"),
         (".onnx", lambda m: m.setitem(sys.modules, "onnx", None), "-m pip install onnx"),
     ],
 )

@@ -154,3 +154,10 @@ def test_onnx_is_valid_and_declares_what_the_json_does(tmp_path):
     ports = description(file)["inputs"] + description(file)["outputs"]
     declared = [(one.name, one.shape) for one in session.get_inputs() + session.get_outputs()]
     assert declared == [(port["name"], port["shape"]) for port in ports]
+
+
+def test_torchscript_is_written_without_its_public_functions(tmp_path, monkeypatch):
+    for name in ("script", "trace", "save", "load"):  # as in torch 2.16
+        monkeypatch.delattr(torch.jit, name, raising=False)
+    policy = scrambled(ActorCritic(NESTED, Discrete(3)))
+    assert_acts_alike(exported(policy, tmp_path / "policy.pt"), policy)

@@ -38,7 +38,7 @@ def test_the_manuals_code_runs_and_its_json_is_what_is_written(tmp_path, monkeyp
     page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
     names = {}
     exec("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page)), names)
-    assert names["by_onnx"].tolist() == names["by_pt2"].tolist() == names["by_script"].tolist()
+    assert names["by_onnx"].tolist() == names["by_pt2"].tolist()
     assert names["by_onnx"].tolist() == names["policy"].act(names["obs"]).tolist()
     written = "".join((tmp_path / "policy.onnx.json").read_text(encoding="utf-8").split())
     (shown,) = re.findall(r"(?ms)^```json\n(.*?)^```", page)

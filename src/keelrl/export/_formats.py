@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,6 +20,12 @@ Runner = Callable[[list[Array]], Array]
 
 _LEAST_FOR_PT2 = (2, 3)
 _LEAST_FOR_DYNAMO = (2, 9)  # where torch's ONNX exporter stopped being the TorchScript one
+_TORCHSCRIPT_HOMES = {
+    "script": "_script",
+    "trace": "_trace",
+    "save": "_serialization",
+    "load": "_serialization",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,17 +74,25 @@ def _load_pt2(data: bytes) -> Runner:
 
 
 def _require_torchscript() -> None:
-    if not hasattr(torch.jit, "trace"):  # torch has deprecated it
+    try:
+        for name in _TORCHSCRIPT_HOMES:
+            _torchscript(name)
+    except (ImportError, AttributeError):
         raise ExportError(
             f"torch {torch.__version__} cannot write TorchScript. Export to .pt2 or .onnx, or "
             "with a torch as old as the libtorch that is to load the file."
-        )
+        ) from None
+
+
+def _torchscript(name: str) -> Any:
+    """torch 2.16 no longer offers these in `torch.jit`, though its C++ still loads their files."""
+    return getattr(import_module(f"torch.jit.{_TORCHSCRIPT_HOMES[name]}"), name)
 
 
 def _write_torchscript(flat: FlatPolicy) -> bytes:
     file = io.BytesIO()
-    traced = torch.jit.trace(_Guarded(flat), flat.example(), check_trace=False)  # type: ignore[no-untyped-call]
-    torch.jit.save(traced, file)
+    traced = _torchscript("trace")(_Guarded(flat), flat.example(), check_trace=False)
+    _torchscript("save")(traced, file)
     return file.getvalue()
 
 
@@ -89,7 +104,7 @@ class _Guarded(nn.Module):
         self.flat = flat
 
     def forward(self, *obs: Tensor) -> Any:
-        guard = torch.jit.script(_fitting)  # compiled, since a trace keeps no `if` of Python's
+        guard = _torchscript("script")(_fitting)  # a trace would keep no `if` of Python's
         leaves = (
             guard(leaf, port.name, list(port.spec.shape), port.dtype.kind != "f")
             for port, leaf in zip(self.flat.inputs, obs, strict=True)
@@ -106,7 +121,7 @@ def _fitting(leaf: Tensor, name: str, shape: list[int], is_whole: bool) -> Tenso
 
 
 def _load_torchscript(data: bytes) -> Runner:
-    return _module_runner(torch.jit.load(io.BytesIO(data)))  # type: ignore[no-untyped-call]
+    return _module_runner(_torchscript("load")(io.BytesIO(data)))
 
 
 def _module_runner(module: Callable[..., Any]) -> Runner:
