@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from doctor.building import run
 
-MAKE_PYTHON = Path(__file__).parents[3] / "shared/windows/make-python.sh"
+MAKE_PYTHON = Path(__file__).parents[2] / "lanes/wine/make-python"
 PACKAGES = ("pefile", "pyelftools", "macholib", "tomli-w")
 
 
@@ -22,11 +22,11 @@ def windows(path):
 def windows_python(tmp_path_factory):
     if ready := os.environ.get("KEELRL_TEST_WINPY"):
         return Path(ready)
-    if not (MAKE_PYTHON.exists() and shutil.which("wine") and shutil.which("micromamba")):
-        pytest.skip(f"needs Wine, micromamba and {MAKE_PYTHON.name}")
+    if not all(map(shutil.which, ("wine", "micromamba", "x86_64-w64-mingw32-gcc"))):
+        pytest.skip("needs Wine, micromamba and MinGW")
     home = tmp_path_factory.getbasetemp() / "wine"
     if not (home / "winpy").exists():
-        run("bash", MAKE_PYTHON, home, *PACKAGES, source="")
+        run("bash", MAKE_PYTHON, home, "3.11", *PACKAGES, source="")
     return home / "winpy"
 
 

@@ -1,0 +1,34 @@
+"""Beside a torch that cannot use NumPy 2, runs the command that keelrl prints, as if pasted."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+
+def keelrl(*arguments: object) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "keelrl", *map(str, arguments)]
+    return subprocess.run(command, input="", capture_output=True, text=True, check=False)
+
+
+assert version("numpy").startswith("2."), version("numpy")
+
+with tempfile.TemporaryDirectory() as scratch:
+    refused = keelrl("train", "ppo", "CartPole-v1", "--out", Path(scratch, "run"))
+    assert refused.returncode == 1, refused
+    assert not list(Path(scratch).iterdir()), "A refused run left files behind."
+print(refused.stderr)
+assert "Traceback" not in refused.stderr
+advice = re.search(r"run: (.+)$", refused.stderr.strip())
+assert advice, "The message does not end with a command."
+
+modules = json.loads(keelrl("doctor", "--json").stdout)["modules"]
+findings = [(module["cause"], module["fix"]) for module in modules if not module["ok"]]
+print("doctor finds", findings)
+assert [cause for cause, _ in findings] == ["numpy-abi"]
+
+subprocess.run(advice[1], shell=True, input=b"", check=True)  # the shell's reading is on trial
+assert keelrl("doctor").returncode == 0
