@@ -1,4 +1,4 @@
-"""Builds small native packages for Linux, Windows and macOS, at test time."""
+"""Builds small native packages for Linux, Windows and macOS, at test time and on Linux only."""
 
 import os
 import shutil
@@ -25,10 +25,13 @@ void *PyInit_NAME(void) { START; return PyModule_Create2(&definition, 3); }
 
 def tool(name):
     """The path of a program, which Debian may know only with its version. Skips without one."""
+    # Elsewhere a tool of the same name builds for another system, or under Wine cannot be started.
+    if sys.platform != "linux":
+        pytest.skip("native fixtures are built only on Linux, with its cross toolchain")
     versioned = sorted(Path("/usr/bin").glob(f"{name}-[0-9]*"))
     found = shutil.which(name) or (versioned and str(versioned[-1]))
     if not found:
-        pytest.skip(f"{name} is not installed; .ci/doctor-tools installs it")
+        pytest.skip(f"{name} is not installed; .ci/system-packages installs it")
     return found
 
 
@@ -64,11 +67,9 @@ def _can_compile_c():
 
 
 class Site:
-    """A site-packages directory for one system, with the means to fill it."""
+    """A site-packages directory for one system. Only compiling into it needs a toolchain."""
 
     def __init__(self, system, directory, scratch):
-        if system == "linux" and not (sys.platform == "linux" and _can_compile_c()):
-            pytest.skip("ELF fixtures are built by gcc on Linux")
         self.system, self.path, self.scratch = system, directory, scratch
         directory.mkdir(parents=True, exist_ok=True)
         scratch.mkdir(parents=True, exist_ok=True)
@@ -127,6 +128,8 @@ class Site:
             return path
         kind = [] if program else ["-shared"]
         if self.system == "linux":
+            if not _can_compile_c():
+                pytest.skip("gcc has no C headers; .ci/system-packages installs them")
             kind += ["-fPIC", "-Wl,--no-as-needed,--enable-new-dtags"]
             kind += [] if program else [f"-Wl,-soname,{path.name}"]
             kind += [f"-Wl,-rpath,$ORIGIN/{rpath}"] if rpath else []

@@ -192,7 +192,8 @@ def test_crash_is_a_finding_and_the_other_modules_are_still_loaded(venv):
 def test_hang_is_a_finding_and_its_process_is_ended(venv, tmp_path):
     site = venv.site()
     record = f"import os\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\n"
-    site.extension(site.package("app", init=record + IMPORT), start="for (;;) pause()")
+    root = site.package("app", init=record + IMPORT)
+    site.extension(root, "int pause(void);", start="for (;;) pause()")
     module = problem(diagnose("app", python=venv.python, timeout=1.5))
     assert (module.name, module.cause) == ("app._C", "crashed")
     assert "no progress for 1.5 s" in module.summary

@@ -105,7 +105,8 @@ def test_import_brings_in_no_other_part_of_keelrl_and_no_native_package():
 def test_static_checks_run_nothing_and_no_check_changes_anything(venv, tmp_path):
     site, trace = venv.site(), tmp_path / "ran"
     leave_trace = f"import os; os.makedirs({str(trace)!r}, exist_ok=True)\n"
-    constructor = f'__attribute__((constructor)) void ran(void) {{ mkdir("{trace}", 0700); }}'
+    constructor = "#include <sys/stat.h>\n"
+    constructor += f'__attribute__((constructor)) void ran(void) {{ mkdir("{trace}", 0700); }}'
     module = site.extension(site.package("app", init=leave_trace), constructor)
     wheel = site.wheel(tmp_path / "app.whl")
     for name in ("start.pth", "sitecustomize.py"):
@@ -185,7 +186,6 @@ def test_wheel_is_checked_against_the_sites_and_named_by_its_own_path(site, make
     assert causes(diagnose(sites=[site.path, torch.path])) == {"torch-version"}
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="Mach-O must be foreign here")
 def test_file_for_another_system_is_judged_alone(make_site):
     module = app_with_torch(make_site("macos"), WHAT)
     (report,) = diagnose(module).modules

@@ -89,8 +89,8 @@ def _c10(store, abi):
 def add_cuda(root, system="linux"):
     """On Linux, its library prints a word as it loads, as the real one registers kernels."""
     site = Site(system, root, root.parent / "scratch")
-    loaded = '__attribute__((constructor)) void f(void) { puts("cuda"); }' * (system == "linux")
-    site.library(root / "lib", "torch_cuda", loaded + defining("cuda_nothing"))
+    loaded = '#include <stdio.h>\n__attribute__((constructor)) void f(void) { puts("cuda"); }'
+    site.library(root / "lib", "torch_cuda", loaded * (system == "linux") + defining("nothing"))
     site.library(root / "lib", "c10_cuda", defining("c10_cuda_nothing"))
     return root
 

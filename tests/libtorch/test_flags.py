@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from doctor.building import MINGW, Site, defining, run, tool
+from doctor.building import MINGW, Site, calling, defining, run, tool
 from libtorch.miniatures import AWKWARD, PROGRAM, add_cuda, clang_for_macos
 
 from keelrl.doctor import diagnose
@@ -137,7 +137,7 @@ def test_a_debug_libtorch_needs_the_debug_runtime(miniature, libtorch, tmp_path)
     root = miniature(tmp_path / "libtorch", "windows")
     site = Site("windows", root, tmp_path / "scratch")
     runtime = site.library(site.scratch, "MSVCP140D", defining("throw"))
-    site.library(root / "lib", "torch_cpu", "int f(void) { return throw(); }", links=[runtime])
+    site.library(root / "lib", "torch_cpu", calling("throw"), links=[runtime])
     assert " /MDd " in libtorch("flags", "--libtorch", root).out
     assert "=MultiThreadedDebugDLL" in libtorch("flags", "--format=cmake", "--libtorch", root).out
 

@@ -8,6 +8,7 @@ import pytest
 from doctor.building import Site, calling, defining, run, set_machine, tool
 
 from keelrl.doctor import diagnose
+from keelrl.libtorch._locate import locate
 
 
 @pytest.fixture
@@ -35,6 +36,13 @@ def build(root, *options, calls=("aoti_torch_answer",)):
 
 def plainly(program):
     return subprocess.run([program], capture_output=True, check=False).returncode
+
+
+def test_on_any_system_the_installed_torch_comes_first_and_the_status_is_passed_on(libtorch):
+    variable = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
+    code = "import os, sys; print(ascii(os.getenv(sys.argv[1]).split(os.pathsep)[0])); exit(42)"
+    status, out, _ = libtorch("run", "--", sys.executable, "-c", code, variable)
+    assert (status, out.strip()) == (42, ascii(str(locate(None).runtime_dir)))
 
 
 def test_a_program_without_an_rpath_runs_and_its_status_is_passed_on(ours, libtorch):
