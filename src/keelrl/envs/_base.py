@@ -53,7 +53,12 @@ class Env(ABC):
             name, env, value = found
             raise ValueError(f"{name} holds {value} for environment {env}. Give finite actions.")
         self._steps_taken += 1
-        step = self._step(actions)
+        try:
+            step = self._step(actions)
+        except BaseException:
+            if self.num_envs > 1:  # some have moved on, and nobody has seen where to
+                self._steps_taken = None
+            raise
         self._require_finite(step.final_obs, "obs")
         self._require_finite(step.obs, "obs")
         self._require_finite(step.reward, "reward")
