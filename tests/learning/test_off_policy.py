@@ -34,6 +34,14 @@ def test_dqns_loss(double, error):
     assert results["value_loss"].item() == (abs(error) - 0.5 + 0.5 * 0.5**2 / 2) / 2
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint64])
+def test_unsigned_actions_are_learned_from_on_any_torch(dtype):
+    dqn = DQN(OBS, Discrete(2, start=5, dtype=dtype), DQNConfig(**LINEAR))
+    set_layer(dqn.policy.action_values, [0, 0], [2, 1.5])
+    results = dqn.update(batch_of(dtype([5, 6]), discount=[0, 0]))
+    assert results["td_error"].tolist() == [1, 0.5]
+
+
 def test_dueling_adds_the_states_value_to_centred_advantages():
     policy = DQN(OBS, Discrete(2), DQNConfig(**LINEAR, dueling=True)).policy
     set_layer(policy.action_values, [0, 0], [1, 5])

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -72,10 +73,12 @@ class BatchAlgorithm(Algorithm[BatchConfigT, PolicyT]):
 
     def _on_device(self, batch: Batch) -> Batch:
         """Only the fields that are learned from; observations in the dtypes that networks take."""
-        device = self.policy.device
+        device, action = self.policy.device, batch.action
+        if isinstance(action, np.ndarray) and action.dtype.kind == "u":
+            action = action.astype(np.int64)  # before 2.3, torch's only unsigned dtype is uint8
         return Batch(
             obs=self.policy.to_tensors(batch.obs),
-            action=torch.as_tensor(batch.action, device=device, dtype=self._action_dtype),
+            action=torch.as_tensor(action, device=device, dtype=self._action_dtype),
             reward=torch.as_tensor(batch.reward, device=device),
             discount=torch.as_tensor(batch.discount, device=device),
             next_obs=self.policy.to_tensors(batch.next_obs),
