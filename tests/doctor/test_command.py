@@ -3,6 +3,7 @@
 import _ssl
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 from doctor.building import causes, problem, run
 from doctor.scenarios import WHAT, app_with_helper, app_with_torch, other_torch
+from processes import ROOT
 
 import keelrl
 from keelrl.cli import main
@@ -48,6 +50,17 @@ def test_text_gives_cause_evidence_and_a_command_on_its_own_line(make_site, caps
         "Unchecked, being out of sight from here: KERNEL32.dll, msvcrt.dll, python3.dll",
         "1 problem found.",
     ]
+
+
+def test_the_manuals_example_prints_the_cause_and_the_fix(make_site, monkeypatch, capsys):
+    site = make_site("linux")
+    (site.package("torchrl", "0.2.0") / "_torchrl.so").touch()
+    monkeypatch.setenv("PYTHONPATH", str(site.path))  # ahead of any that is really installed
+    page = (ROOT / "docs/doctor.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```", page)
+    exec(example, {})
+    summary, fix = capsys.readouterr().out.splitlines()
+    assert (summary, fix.split()[-1]) == ("_torchrl.so is empty.", "torchrl==0.2.0")
 
 
 def test_json_is_alone_on_standard_output_however_much_a_package_prints(venv):

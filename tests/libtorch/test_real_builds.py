@@ -1,5 +1,6 @@
 """The examples and other programs, built against the installed torch and run."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -58,6 +59,15 @@ def assert_acts_as_python(program, cartpole):
     file, obs, actions = cartpole
     assert list(map(int, run(program, file, source=obs).split())) == actions
     assert run(program, file, source=" ".join(obs.split()[:4])) == f"{actions[0]}\n"
+
+
+def test_the_manuals_first_example_as_it_is_written():
+    tool("g++")
+    shutil.copytree(ROOT / "examples/cpp", "examples/cpp")
+    page = (ROOT / "docs/libtorch.md").read_text(encoding="utf-8")
+    example = re.search(r"(?ms)^```sh\n(.*?)^```", page)[1]
+    script = f'keelrl() {{ "$0" -m keelrl "$@"; }}\n{example}'
+    assert run("sh", "-ec", script, sys.executable).splitlines()[-1] == "1"
 
 
 def test_the_cpp_example_with_our_flags(cartpole, linked, libtorch):
