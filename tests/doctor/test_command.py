@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from doctor.building import causes, problem, run
+from doctor.building import calling, causes, problem, run
 from doctor.scenarios import WHAT, app_with_helper, app_with_torch, other_torch
 from processes import ROOT
 
@@ -72,6 +72,24 @@ def test_json_is_alone_on_standard_output_however_much_a_package_prints(venv):
     (module,) = report["modules"]
     assert {"name", "path", "ok", "checked", "cause", "evidence", "fix"} <= module.keys()
     assert (module["name"], module["checked"], module["cause"]) == ("noisy", "loaded", None)
+
+
+@pytest.mark.parametrize("replacement", ["io.StringIO()", "None"])
+def test_package_that_silences_standard_error_has_not_crashed(make_site, monkeypatch, replacement):
+    site = make_site("linux")
+    site.package("quiet", init=f"import io, sys\nsys.stderr = {replacement}\n")
+    monkeypatch.setenv("PYTHONPATH", str(site.path))
+    (module,) = diagnose("quiet").modules
+    assert (module.summary, module.checked) == (None, "loaded")
+
+
+def test_site_for_this_machine_is_known_as_such_to_a_universal_python(make_site):
+    site = make_site("linux")
+    site.extension(site.package("app"), calling("getpid"))
+    # As python.org's builds for macOS do, this names no processor in sysconfig's platform.
+    result = command("--json", "--site", site.path, _PYTHON_HOST_PLATFORM="linux-universal2")
+    (module,) = json.loads(result.stdout)["modules"]
+    assert (module["ok"], module["unchecked"]) == (True, [])
 
 
 def test_works_when_torch_numpy_and_numba_are_all_broken(tmp_path):

@@ -77,13 +77,10 @@ def describe() -> dict[str, Any]:
         machine = "macos-" + os.uname().machine  # the slice that is running
     elif sys.platform == "linux" and sys.maxsize < 1 << 32:
         machine = machine.replace("x86_64", "i686").replace("aarch64", "armv7l")
-    suffixes = importlib.machinery.EXTENSION_SUFFIXES
     threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
     return {
         "python": f"{sys.version_info[0]}.{sys.version_info[1]}{threading}",
         "machine": machine,
-        "suffixes": suffixes,
-        "executable": sys.executable,
         "program": getattr(sys, "_base_executable", sys.executable),
         "prefix": sys.prefix,
         "path": sys.path,
@@ -106,7 +103,8 @@ class Witness:
 
     def say(self, event: str, **details: Any) -> None:
         # Ends this process even where a wrapper script puts it out of the parent's reach.
-        faulthandler.dump_traceback_later(self._patience + 2, exit=True)
+        # The default file would be sys.stderr, which a package may have replaced.
+        faulthandler.dump_traceback_later(self._patience + 2, file=self._output, exit=True)
         self._output.write(f"\n{MARK}{json.dumps({'event': event, **details})}\n".encode())
         self._output.flush()
 

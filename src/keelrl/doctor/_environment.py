@@ -2,7 +2,6 @@
 
 import os
 import re
-import sysconfig
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -15,10 +14,9 @@ from keelrl.doctor._formats import Binaries
 from keelrl.doctor._interpreter import Interpreter
 from keelrl.doctor._inventory import linked_directories, packages_in
 from keelrl.doctor._package import Package, normalized
-from keelrl.doctor._platform import Platform
+from keelrl.doctor._platform import HOST, Platform
 
 _T = TypeVar("_T")
-_HOST = Platform.from_tag(sysconfig.get_platform())
 _PREFIX_LIBRARIES = ("lib", "lib64", "bin", "Library/bin", "Library/mingw-w64/bin")
 
 
@@ -53,9 +51,9 @@ class Environment:
     def is_this_machine(self) -> bool:
         """Whether this machine's system libraries are of the kind that would be loaded."""
         platform = self.platform
-        if platform.system != _HOST.system:
+        if platform.system != HOST.system:
             return False
-        same = platform.architecture in (None, _HOST.architecture) and platform.libc != "musl"
+        same = platform.architecture in (None, HOST.architecture) and platform.libc != "musl"
         return same or self.interpreter is not None
 
     @property
@@ -141,7 +139,7 @@ class Environment:
         voters = [one for one in self.packages if one.site not in self.wheels] or self.packages
         votes = [_platform_of(self.torch)] if self.torch in voters and self.torch else []
         others = [_platform_of(package) for package in voters]
-        system = _elect((one.system for one in votes), (one.system for one in others), _HOST.system)
+        system = _elect((one.system for one in votes), (one.system for one in others), HOST.system)
         others = [vote for vote in others if vote.system == system]
         layouts = (
             re.search(r"python(3\.\d+t?)/[a-z]+-packages$", s.as_posix()) for s in self.sites
@@ -152,7 +150,7 @@ class Environment:
             _elect(
                 (one.architecture for one in votes),
                 (one.architecture for one in others),
-                _HOST.architecture,
+                HOST.architecture,
             ),
             _elect(stated, (one.python for one in others), None),
             _elect((one.libc for one in votes), (one.libc for one in others), "glibc"),

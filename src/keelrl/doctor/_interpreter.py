@@ -21,7 +21,6 @@ class Interpreter:
     program: Path
     prefix: Path
     platform: Platform
-    suffixes: tuple[str, ...]
     sites: tuple[Path, ...]
     extension_directories: tuple[Path, ...]  # those of the standard library
     working_directory: Path | None  # None where it is kept off the search path
@@ -78,7 +77,6 @@ def ask_interpreter(
         program=host_path(facts["program"]).resolve(),
         prefix=host_path(facts["prefix"]),
         platform=platform,
-        suffixes=tuple(facts["suffixes"]),
         sites=tuple(dict.fromkeys(site for site in sites if site not in builtin)),
         extension_directories=extensions,
         working_directory=Path.cwd().resolve() if facts["searches_here"] else None,

@@ -1,6 +1,8 @@
 """The kind of interpreter that an environment has, or that a file was built for."""
 
+import platform
 import re
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,6 +64,10 @@ class Platform:
         system = SYSTEM_NAMES.get(self.system or "", "an unknown system")
         machine = " ".join(filter(None, (system, self.architecture)))
         return f"Python {self.python} on {machine}" if self.python else machine
+
+
+# Not from sysconfig, whose platform names no processor in a universal Python for macOS.
+HOST = Platform.from_tag(f"{sys.platform}-{platform.machine().lower()}")
 
 
 def python_tag(file_name: str) -> str | None:

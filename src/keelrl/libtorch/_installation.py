@@ -1,8 +1,6 @@
 """One copy of libtorch, and what its files say about it."""
 
-import platform
 import re
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +9,7 @@ from typing import Any
 from keelrl.doctor import _libraries
 from keelrl.doctor._files import is_directory, is_file, read_text
 from keelrl.doctor._formats import Binaries, Binary, MalformedError, System
-from keelrl.doctor._platform import SYSTEM_NAMES, Platform
-
-HOST = Platform.from_tag(f"{sys.platform}-{platform.machine().lower()}")
+from keelrl.doctor._platform import HOST, SYSTEM_NAMES
 
 _FILE_NAMES: dict[System, str] = {"linux": "lib{}.so", "windows": "{}.dll", "macos": "lib{}.dylib"}
 _DEVICES = {"cuda": "cuda", "hip": "rocm", "xpu": "xpu"}  # by the suffix of a library's name

@@ -18,9 +18,10 @@ from keelrl.doctor._diagnose import diagnose_program
 from keelrl.doctor._files import is_file
 from keelrl.doctor._formats import Binaries, Binary
 from keelrl.doctor._loaders import leaf
+from keelrl.doctor._platform import HOST
 from keelrl.doctor._search_paths import LIBRARY_PATHS, separators_of
 from keelrl.doctor._shell import Shell
-from keelrl.libtorch._installation import HOST, Libtorch, core_library, machine_of
+from keelrl.libtorch._installation import Libtorch, core_library, machine_of
 from keelrl.libtorch._loading import hazards, misfit_of
 
 _BY_SIGNAL = 128  # a shell's status for a program that a signal ended is this plus its number

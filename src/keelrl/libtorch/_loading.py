@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from keelrl.doctor._files import is_file
+from keelrl.doctor._platform import HOST
 from keelrl.doctor._search_paths import LIBRARY_PATHS, entries_in
-from keelrl.libtorch._installation import HOST, Libtorch, machine_of
+from keelrl.libtorch._installation import Libtorch, machine_of
 
 
 def hazards(libtorch: Libtorch, variables: Mapping[str, str]) -> list[str]:
