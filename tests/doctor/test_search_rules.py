@@ -51,6 +51,18 @@ def test_library_path_comes_after_rpath_and_before_runpath(make_site, monkeypatc
     assert_predicted(program_needing(site, right, "help", flags=flags), cause)
 
 
+@pytest.mark.parametrize(
+    ("beside", "preloaded", "cause"), [("other", "help", None), ("help", "other", "shadowed")]
+)
+def test_preloaded_library_comes_before_all(make_site, monkeypatch, beside, preloaded, cause):
+    site = make_site("linux")
+    program = program_needing(site, site.library(site.path, "helper", defining("help")), "help")
+    site.library(site.path, "helper", defining(beside))
+    preload = site.library(site.scratch, "helper", defining(preloaded))
+    monkeypatch.setenv("LD_PRELOAD", str(preload))
+    assert_predicted(program, cause)
+
+
 def test_library_for_another_processor_is_passed_over(make_site, monkeypatch):
     site = make_site("linux")
     set_machine(site.library(site.scratch, "helper", defining("help")), "linux")

@@ -7,13 +7,14 @@ from pathlib import Path
 from keelrl.doctor import _libraries
 from keelrl.doctor._environment import Environment
 from keelrl.doctor._explain import Explainer, corrupt
-from keelrl.doctor._files import is_file
+from keelrl.doctor._files import is_file, located
 from keelrl.doctor._formats import Binary, MalformedError
 from keelrl.doctor._loaders import Linkage, Process, link
 from keelrl.doctor._package import Package
 from keelrl.doctor._platform import SYSTEM_NAMES, Platform, python_tag, release
 from keelrl.doctor._remedies import Remedies
 from keelrl.doctor._report import Cause, Finding
+from keelrl.doctor._search_paths import entries_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +127,10 @@ class StaticCheck:
         )
         if not environment.has_sites:  # a lone file or wheel, with no torch to compare it with
             process = replace(process, assumed=lambda name: bool(_libraries.TORCH.fullmatch(name)))
+        if binary.is_program and binary.system == "linux":  # an interpreter reports its own
+            preloads = entries_in(process.variables, "LD_PRELOAD", "linux")
+            paths = (located(Path(entry)) for entry in preloads if "/" in entry)
+            process = replace(process, loaded_first=tuple(paths))
         if not interpreter or not process.is_python:
             return process
         conda = (interpreter.prefix / "Library/bin",) if interpreter.is_conda else ()
