@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import pytest
 from doctor.building import calling, defining, problem, run, tool
@@ -78,6 +78,9 @@ def test_fix_loads_the_newer_libstdcxx_that_the_compiler_used(venv):
     [
         ({"requires": ["torch (==2.2.1)"]}, "", ["torch==2.2.1"]),
         ({"requires": ["torch>=2.2,<2.3"]}, "", ["torch>=2.2,<2.3"]),
+        ({"requires": ["torch>2.1"]}, "", ["torch>2.1"]),
+        ({"requires": ["torch>=2,!=2.1.0"]}, "", ["torch>=2,!=2.1.0"]),
+        ({"requires": ["torch!=2.1.*"]}, "", ["torch!=2.1.*"]),
         ({"requires": ["torch~=2.0.1"]}, "", ["torch~=2.0.1"]),
         ({"requires": ["torch>=2.2", "torch<2.3"]}, "", ["torch>=2.2,<2.3"]),
         ({"requires": ["torch==2.2.1", "torch==2.0; os_name == 'nt'"]}, "", ["torch==2.2.1"]),
@@ -85,6 +88,8 @@ def test_fix_loads_the_newer_libstdcxx_that_the_compiler_used(venv):
         ({}, "pytorch_version = '2.3.0+cpu'", ["torch==2.3.0"]),
         # None of these is evidence of a matching version, so it must be built.
         ({"requires": ["torch>=2.0"]}, "", ["--no-binary", "app", "app==1.0"]),
+        ({"requires": ["torch>2,!=2.1.1,!=2.2.*"]}, "", ["--no-binary", "app", "app==1.0"]),
+        ({"requires": ["torch>2.1.0a0,!=2.1.0rc1"]}, "", ["--no-binary", "app", "app==1.0"]),
         ({"requires": ["torch==2.1.*"]}, "", ["--no-binary", "app", "app==1.0"]),
         ({"requires": ["torch==2.5; extra == 'x'"]}, "", ["--no-binary", "app", "app==1.0"]),
         ({}, "pytorch_version = '2.1.0'", ["--no-binary", "app", "app==1.0"]),
@@ -257,6 +262,18 @@ def test_words_reach_a_posix_command_unchanged(word):
 )
 def test_each_shell_has_its_own_quoting(dialect, expected):
     assert Shell(dialect).command(r"C:\it's $x\python.exe", "-m", "numpy<2", "50%") == expected
+
+
+def test_git_bash_is_given_path_in_its_own_form(monkeypatch):
+    monkeypatch.setenv("MSYSTEM", "MINGW64")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        shell = Shell.detect()
+    assert shell.assign("PATH", r"C:\a;D:\b") == r'''export PATH="$(cygpath -up 'C:\a;D:\b')"'''
+    assert shell.prepend("PATH", PureWindowsPath("C:/a b")) == (
+        r'''export PATH="$(cygpath -up 'C:\a b')""${PATH:+:$PATH}"'''
+    )
+    assert shell.assign("LIBTORCH", r"C:\a") == r"export LIBTORCH='C:\a'"
 
 
 def test_powershell_is_kept_from_splitting_a_flag_at_a_dot():

@@ -1,7 +1,7 @@
 """The command that mends each kind of fault, for the way that the package was installed."""
 
 import re
-from operator import eq, ge, le, lt
+from operator import eq, ge, gt, le, lt
 from pathlib import Path
 
 from keelrl.doctor import _known, _libraries
@@ -345,14 +345,20 @@ def _holds_build_products(directory: Path) -> bool:
 
 
 def _rules_out(bounds: str, installed: tuple[int, ...]) -> bool:
-    for operator, version in re.findall(r"(==|~=|>=|<=|<)(\d[\d.]*\*?)", bounds):
-        wanted = release(version)
-        if version.endswith("*") or operator == "~=":
-            series = tuple(map(int, re.findall(r"\d{1,9}", version)))[
-                : -1 if operator == "~=" else None
-            ]
-            if (*installed, 0, 0, 0)[: len(series)] != series or installed < wanted:
-                return True
-        elif not {"==": eq, ">=": ge, "<=": le, "<": lt}[operator](installed, wanted):
-            return True
-    return False
+    clauses = re.findall(r"(==|!=|~=|>=|<=|<|>)(\d[\d.]*\*?)([^,]*)", bounds)
+    return any(
+        not _allows(operator, version, installed)
+        for operator, version, rest in clauses
+        if not (rest and operator in ("!=", ">"))  # these let 2.1.0 past 2.1.0rc1
+    )
+
+
+def _allows(operator: str, version: str, installed: tuple[int, ...]) -> bool:
+    if operator == "!=":
+        return not _allows("==", version, installed)
+    wanted = release(version)
+    if not version.endswith("*") and operator != "~=":
+        return bool({"==": eq, ">=": ge, "<=": le, "<": lt, ">": gt}[operator](installed, wanted))
+    numbers = tuple(map(int, re.findall(r"\d{1,9}", version)))
+    series = numbers[:-1] if operator == "~=" else numbers
+    return (*installed, 0, 0, 0)[: len(series)] == series and installed >= wanted

@@ -14,13 +14,14 @@ _BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+", re.ASCII)
 @dataclass(frozen=True, slots=True)
 class Shell:
     dialect: Literal["posix", "fish", "cmd", "powershell"]
+    is_msys: bool = False  # a POSIX shell on Windows, such as Git Bash
 
     @classmethod
     def detect(cls) -> "Shell":
         if Path(os.environ.get("SHELL", "")).stem == "fish":
             return cls("fish")
         if sys.platform != "win32" or "MSYSTEM" in os.environ:
-            return cls("posix")
+            return cls("posix", is_msys=sys.platform == "win32")
         return cls("cmd" if "PROMPT" in os.environ else "powershell")  # cmd.exe always sets PROMPT
 
     def command(self, *words: str | Path) -> str:
@@ -34,7 +35,7 @@ class Shell:
 
     def prepend(self, variable: str, directory: Path) -> str:
         """Puts a directory first in a search path, leaving no empty entry to mean "here"."""
-        quoted = self.quote(str(directory))
+        quoted = self._value(variable, str(directory))
         if self.dialect == "posix":
             return f'export {variable}={quoted}"${{{variable}:+:${variable}}}"'
         if self.dialect == "fish":
@@ -49,7 +50,7 @@ class Shell:
         if self.dialect == "powershell":
             return f"$env:{variable} = {_powershell_string(value)}"
         if value:
-            return f"export {variable}={self.quote(value)}"
+            return f"export {variable}={self._value(variable, value)}"
         return f"unset {variable}" if self.dialect == "posix" else f"set -e {variable}"
 
     def quote(self, word: str) -> str:
@@ -57,15 +58,19 @@ class Shell:
             return shlex.quote(word)
         if self.dialect == "fish":
             return "'" + re.sub(r"[\\']", r"\\\g<0>", word) + "'"
-        is_split = self.dialect == "powershell" and re.match(
-            r"-[^-].*[.:]", word
-        )  # as its own flag
+        # PowerShell would split such a word, taking it for a flag of its own.
+        is_split = self.dialect == "powershell" and re.match(r"-[^-].*[.:]", word)
         if _BARE_ON_WINDOWS.fullmatch(word) and not is_split:
             return word
         if self.dialect == "powershell":
             return _powershell_string(word)
         # Backslashes before a quote would escape it.
         return '"' + _cmd_escaped(re.sub(r'(\\+)(?="|$)', r"\1\1", word)) + '"'
+
+    def _value(self, variable: str, value: str) -> str:
+        """MSYS keeps PATH in POSIX form, where the colon after a drive would split an entry."""
+        quoted = self.quote(value)
+        return f'"$(cygpath -up {quoted})"' if self.is_msys and variable == "PATH" else quoted
 
 
 def _cmd_escaped(text: str) -> str:
