@@ -212,3 +212,8 @@ def test_a_second_copy_counts_only_if_it_comes_first(
 def test_a_wrong_call(arguments, message, libtorch):
     done = libtorch(*arguments)
     assert (done.status, done.out, message in done.err) == (2, "", True)
+
+
+def test_help_keeps_the_capitals_in_names(libtorch):
+    words = " ".join(libtorch("flags", "--help").out.split())
+    assert "Print compile and link settings for gcc or clang, MSVC, CMake or cargo." in words

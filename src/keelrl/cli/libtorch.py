@@ -41,7 +41,8 @@ def run(argv: Sequence[str]) -> int:
         raise ValueError(f"The action comes first, as in: keelrl libtorch info {action} ...")
     if action not in _SUMMARIES:
         raise ValueError(unknown_name("action", action, _SUMMARIES))
-    parser = Parser(f"libtorch {action}", f"{_SUMMARIES[action].capitalize()}.")
+    summary = _SUMMARIES[action]
+    parser = Parser(f"libtorch {action}", f"{summary[0].upper()}{summary[1:]}.")
     parser.add_argument(
         "--libtorch",
         metavar="DIR",
