@@ -16,15 +16,13 @@ from keelrl.doctor._known import PAIRS
 
 pytestmark = pytest.mark.slow
 
-TABLE = Path(__file__).parents[3] / "shared/wheel-pairs.tsv"
+TABLE = Path(__file__).with_name("wheel-pairs.tsv")
 HEALTHY = ("torch", "numpy", "scipy", "numba", "llvmlite", "h5py", "ale-py", "mujoco")
 # A row can ask for the wheel of another platform than its own.
 SUBSTITUTES = {"cp312": ("linux_x86_64", "3.12"), "aarch64": ("linux_aarch64", "3.11")}
 
 
 def rows(prefixes):
-    if not TABLE.exists():
-        return [pytest.param(None, marks=pytest.mark.skip(reason=f"{TABLE.name} is not there"))]
     table = csv.DictReader(TABLE.read_text(encoding="utf-8").splitlines(), delimiter="\t")
     return [
         pytest.param(row, id=f"{row['platform']}-{row['torch']}-{row['package']}")
