@@ -2,7 +2,6 @@
 
 import csv
 import platform
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -23,7 +22,8 @@ SUBSTITUTES = {"cp312": ("linux_x86_64", "3.12"), "aarch64": ("linux_aarch64", "
 
 
 def rows(prefixes):
-    table = csv.DictReader(TABLE.read_text(encoding="utf-8").splitlines(), delimiter="\t")
+    lines = TABLE.read_text(encoding="utf-8").splitlines()
+    table = csv.DictReader(lines, delimiter="\t", restval="")
     return [
         pytest.param(row, id=f"{row['platform']}-{row['torch']}-{row['package']}")
         for row in table
@@ -55,7 +55,7 @@ def test_pair_for_another_system(row, wheels, tmp_path):
     assert report.ok == (row["verdict"] == "ok")
     assert causes(report) == {row["cause"]} - {""}
     evidence = "\n".join(line for module in report.modules for line in module.evidence)
-    for count, library in re.findall(r"(\d+) [a-z ]*from (\S+\.dll)", row["established by"]):
+    for library, count in (entry.split("=") for entry in row["missing symbols"].split()):
         assert f"needs {count} symbols that {library}" in evidence
 
 
