@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -110,9 +111,7 @@ def test_works_when_torch_numpy_and_numba_are_all_broken(tmp_path):
 
 def test_keelrl_without_its_stack_is_told_what_to_install(venv, monkeypatch):
     monkeypatch.setenv("KEELRL_KERNELS", "numpy")
-    (venv.packages / "keelrl.pth").write_text(str(Path(keelrl.__file__).parent.parent))
-    if "site-packages" in keelrl.__file__:
-        pytest.skip("needs keelrl's source apart from its dependencies")
+    shutil.copytree(Path(keelrl.__file__).parent, venv.packages / "keelrl")
     report = diagnose(python=venv.python)
     assert report.kernels == "numpy"
     assert [(one.name, one.cause) for one in report.modules] == [

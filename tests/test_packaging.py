@@ -1,0 +1,51 @@
+"""What the build gives pip."""
+
+import base64
+import csv
+import hashlib
+import shutil
+import sys
+import zipfile
+
+import pytest
+from processes import ROOT, output_of
+
+pytest.importorskip("hatchling")
+
+
+def built(kind, checkout):
+    checkout.mkdir()
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, checkout)
+    shutil.copytree(ROOT / "src", checkout / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    code = f"from hatchling import build; print(build.build_{kind}('.'))"
+    return zipfile.ZipFile(checkout / output_of("-c", code, cwd=checkout).strip())
+
+
+def test_the_one_wheel_holds_nothing_but_python_and_presets(tmp_path):
+    with built("wheel", tmp_path / "checkout") as wheel:
+        assert wheel.filename.endswith("-py3-none-any.whl")
+        others = [name for name in wheel.namelist() if not name.endswith(".py")]
+    assert sorted(name for name in others if ".dist-info/" not in name) == [
+        "keelrl/py.typed",
+        "keelrl/training/presets.toml",
+    ]
+
+
+@pytest.mark.parametrize("folder", ["plain", "强化 it's"])
+def test_an_editable_install_is_found_in_any_code_page(folder, tmp_path):
+    site = tmp_path / "site"
+    with built("editable", tmp_path / folder) as wheel:
+        wheel.extractall(site)
+    (path_file,) = site.glob("*.pth")
+    assert path_file.read_bytes().isascii() or sys.version_info >= (3, 12, 4)
+
+    code = "import site; site.addsitedir('.'); import keelrl; print(keelrl.__file__)"
+    found = output_of("-S", "-c", code, cwd=site).strip()
+    assert (tmp_path / folder / "src/keelrl/__init__.py").samefile(found)
+
+    (record,) = site.glob("*.dist-info/RECORD")
+    entries = {name: rest for name, *rest in csv.reader(record.read_text("utf-8").splitlines())}
+    digest = base64.urlsafe_b64encode(hashlib.sha256(path_file.read_bytes()).digest())
+    size = path_file.stat().st_size
+    assert entries[path_file.name] == [f"sha256={digest.decode().rstrip('=')}", str(size)]
