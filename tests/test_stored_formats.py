@@ -37,6 +37,7 @@ def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", OFFLINE_RECORDED)
 def test_a_stored_offline_run_acts_and_goes_on_as_it_did(name, tmp_path):
     """This also reads a dataset as `keelrl data record` wrote it."""
+    pytest.importorskip("h5py")
     recorded, path = OFFLINE_RECORDED[name], shutil.copytree(OFFLINE / name, tmp_path / name)
     actions = keelrl.load_policy(path).act(recorded["obs"])
     np.testing.assert_allclose(actions, recorded["actions"], atol=1e-5)

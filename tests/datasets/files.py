@@ -4,7 +4,6 @@ import json
 import warnings
 from types import SimpleNamespace
 
-import h5py
 import numpy as np
 import pytest
 from processes import ROOT
@@ -13,6 +12,8 @@ from keelrl import tree
 from keelrl.datasets import DatasetError, load_dataset
 from keelrl.replay._bulk import all_transitions
 from keelrl.specs import as_spec
+
+h5py = pytest.importorskip("h5py")
 
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(

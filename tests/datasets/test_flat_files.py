@@ -1,6 +1,5 @@
 """Flat files as people have them: the clean file's result, or a message naming the doubt."""
 
-import h5py
 import numpy as np
 import pytest
 
@@ -16,6 +15,8 @@ from datasets.files import (
 )
 from keelrl.datasets import _pieces, load_dataset
 from keelrl.specs import Box, Composite, Discrete, MultiDiscrete
+
+h5py = pytest.importorskip("h5py")
 
 pytestmark = pytest.mark.filterwarnings("error")
 FLAGS = "terminals", "timeouts"

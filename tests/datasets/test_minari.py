@@ -4,7 +4,6 @@ import json
 import shutil
 from contextlib import suppress
 
-import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -19,6 +18,8 @@ from datasets.files import (
 )
 from keelrl.datasets import _pieces, load_dataset
 from keelrl.specs import Box, Discrete, as_spec
+
+h5py = pytest.importorskip("h5py")
 
 pytestmark = pytest.mark.filterwarnings("error")
 VECTORS = spaces.Box(-np.inf, np.inf, (3,), np.float64), spaces.Box(-1, 1, (2,))

@@ -7,13 +7,14 @@ import sys
 import tracemalloc
 import zipfile
 
-import h5py
 import numpy as np
 import pytest
 
 from datasets.files import clean, refusal, with_next, without, write_flat
 from keelrl.datasets import DatasetError, _pieces, load_dataset
 from keelrl.specs import Box, Composite, Discrete
+
+h5py = pytest.importorskip("h5py")
 
 
 @pytest.mark.parametrize("piece_bytes", [50, 2**20])

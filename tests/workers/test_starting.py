@@ -96,7 +96,8 @@ int main(int argc, char **argv) {
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
 def test_from_a_program_that_embeds_python(tmp_path):
     setting = sysconfig.get_config_var
-    if not Path(setting("INCLUDEPY"), "Python.h").exists() or not setting("Py_ENABLE_SHARED"):
+    shared = Path(setting("LIBDIR"), f"libpython{setting('LDVERSION')}.so")
+    if not (Path(setting("INCLUDEPY"), "Python.h").exists() and shared.exists()):
         pytest.skip("needs Python's headers and shared library")
     (tmp_path / "host.c").write_text(HOST)
     library = f"-L{setting('LIBDIR')}", f"-Wl,-rpath,{setting('LIBDIR')}"

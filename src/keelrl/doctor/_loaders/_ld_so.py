@@ -5,7 +5,8 @@ import re
 import struct
 from bisect import bisect
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from keelrl.doctor import _libraries
@@ -124,8 +125,7 @@ class LdSo(Loader):
 def _likeness(name: str, ordered: list[str]) -> int:
     place = bisect(ordered, name)
     neighbours = ordered[max(place - 1, 0) : place + 1]
-    shared = (commonprefix([name, other]) for other in neighbours)  # noqa: RUF071 (not paths)
-    return max(map(len, shared), default=0)
+    return max((sum(takewhile(bool, map(eq, name, other))) for other in neighbours), default=0)
 
 
 def _expand(entry: str, holder: Binary) -> Path:
