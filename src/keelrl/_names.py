@@ -1,8 +1,12 @@
-"""Messages for a name that was mistyped."""
+"""Messages for a name that was mistyped or guessed."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
+FOR_ENV_ARGUMENTS = (
+    "To give an environment arguments, name a function that passes them, "
+    "such as: def make(): return Maze(size=8)"
+)
 _FEW = 8
 _MOST_LISTED = 32
 

@@ -58,11 +58,27 @@ def test_an_id_without_a_version_is_the_newest_and_may_name_its_module():
         (batch_of(*[Counter()] * 2), {"num_envs": 2}, ValueError, "one environment twice"),
         (lambda: None, {}, TypeError, "The factory returned None"),
         (7, {}, TypeError, "Got 7"),
+        (Tampered, {}, TypeError, "'tamper'. To give an environment arguments"),
+        (lambda: Tampered(at=2), {}, TypeError, "'tamper'$"),
     ],
 )
 def test_a_wrong_call_names_the_cause(source, options, error, message):
     with pytest.raises(error, match=message):
         make_env(source, **options)
+
+
+def test_an_environment_needs_no_base_class_and_no_close():
+    class Plain:
+        observation_space = action_space = Discrete(2)
+
+        def reset(self, *, seed=None):
+            return 1, {}
+
+        def step(self, action):
+            return action, 0.0, False, False, {}
+
+    with make_env(Plain, num_envs=2) as env:
+        assert env.reset().tolist() == [1, 1]
 
 
 def test_environments_are_closed_when_the_batch_cannot_be_made():

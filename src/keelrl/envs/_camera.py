@@ -1,9 +1,10 @@
 """One environment, with a way to see it in colour."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,9 @@ from keelrl import _extras
 from keelrl._variables import variables_set
 from keelrl.envs._atari import AtariEnv, ColourTwin
 from keelrl.envs._base import Env
-from keelrl.envs._make import opened
-from keelrl.envs._serial import SerialEnv
+from keelrl.envs._make import is_recipe, opened, resolve
+from keelrl.envs._serial import SerialEnv, close_if_able
+from keelrl.envs._sources import Registered
 from keelrl.errors import EnvError
 from keelrl.records import Array
 
@@ -33,24 +35,43 @@ class Camera:
 
 @contextmanager
 def filming(source: Any) -> Iterator[Camera]:
-    with opened(source, None, 1, backend="gymnasium") as env:
+    source = resolve(source, "gymnasium") if isinstance(source, str) else source
+    with ExitStack() as stack:
+        env = stack.enter_context(opened(source, None, 1))
         if isinstance(env, AtariEnv):
-            with closing(ColourTwin(env)) as twin:
-                yield Camera(twin, twin.frame, twin.frames_a_second)
+            twin = stack.enter_context(closing(ColourTwin(env)))
+            yield Camera(twin, twin.frame, twin.frames_a_second)
             return
-        single = env._envs[0] if isinstance(env, SerialEnv) else None
+        single: Any = env._envs[0] if isinstance(env, SerialEnv) else None
         metadata = getattr(single, "metadata", {})
         if getattr(single, "render_mode", None) != _MODE:
-            if single is None or _MODE not in metadata.get("render_modes", ()):
+            if _MODE not in metadata.get("render_modes", ()):
                 raise ValueError(
                     "The environment draws no pictures. A video needs a single Gymnasium "
                     f"environment with {_MODE!r} in its metadata['render_modes']."
                 )
-            # Nearly all read it when they draw, and a factory has no other way to be told.
-            getattr(single, "unwrapped", single).render_mode = _MODE
-        _follow_the_body(getattr(single, "unwrapped", single))
+            # An id passes its arguments on to the class, which is known only now.
+            maker = type(_core(single)) if isinstance(source, Registered) else source
+            if is_recipe(source) and _takes_render_mode(maker):
+                stack.close()
+                single = source(render_mode=_MODE)
+                stack.callback(close_if_able, single)
+            if getattr(single, "render_mode", None) != _MODE:
+                _core(single).render_mode = _MODE  # most read it only when they draw
+        _follow_the_body(_core(single))
         drawn = _Drawn(single)
         yield Camera(drawn, drawn.frame, metadata.get("render_fps") or _USUAL_RATE)
+
+
+def _core(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def _takes_render_mode(factory: Callable[..., Any]) -> bool:
+    try:
+        return "render_mode" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):  # native code need not say
+        return False
 
 
 class _Drawn(SerialEnv):
@@ -85,7 +106,7 @@ def _render(env: Any) -> Array:
     except gymnasium.error.DependencyNotInstalled as error:
         raise _extras.missing("video", "Drawing this environment") from error
     except Exception as error:
-        if not hasattr(getattr(env, "unwrapped", env), "mujoco_renderer"):
+        if not hasattr(_core(env), "mujoco_renderer"):
             raise
         raise EnvError(
             f"MuJoCo cannot draw here ({error}). With no screen it needs EGL (libegl1 on Debian), "

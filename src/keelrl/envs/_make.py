@@ -3,22 +3,21 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from numbers import Real
 from typing import Any
 
 import gymnasium
 
-from keelrl import _extras, kernels
+from keelrl import kernels
 from keelrl._checks import whole_number
-from keelrl._names import unknown_name
+from keelrl._names import FOR_ENV_ARGUMENTS, unknown_name
 from keelrl.envs import _sources
 from keelrl.envs._atari import AtariEnv, Game, is_atari
 from keelrl.envs._base import Env
 from keelrl.envs._classic import CLASSIC
 from keelrl.envs._compiled import CompiledEnv
 from keelrl.envs._dynamics import Dynamics
-from keelrl.envs._serial import SerialEnv
+from keelrl.envs._serial import SerialEnv, close_if_able
 from keelrl.envs._vector import VectorAdapter
 
 BACKENDS = ("auto", "compiled", "gymnasium")
@@ -38,7 +37,7 @@ def make_env(
 
     Args:
         env: A Gymnasium id, environment or vector environment; a `Dynamics`; a factory that
-            returns one of those objects; or "file.py:name" for a factory or object in a file.
+            returns one of those objects; or "file.py:name" for one of these in a file.
         num_envs: How many to make. The default is 1, or the size of a batch that is given.
         workers: Processes to share the environments out among. With 0 they step in this one.
         backend: For an id, "auto" takes the compiled version where there is one, "compiled"
@@ -116,7 +115,7 @@ def portable(source: Any, backend: str) -> Any:
         )
     if isinstance(source, str):
         is_file = _sources.is_file_source(source)
-        return _sources.canonical(source) if is_file else _resolve(source, backend)
+        return _sources.canonical(source) if is_file else resolve(source, backend)
     return source
 
 
@@ -137,12 +136,12 @@ def _build_here(
     is_share: bool = False,
 ) -> Env:
     if isinstance(source, str):
-        source = _resolve(source, backend)
+        source = resolve(source, backend)
     factory = source if _is_factory(source) else None
-    first = factory() if factory else source
+    first = _first_from(factory) if factory else source
     with ExitStack() as on_failure:
-        if factory and hasattr(first, "close"):
-            on_failure.callback(first.close)
+        if factory:
+            on_failure.callback(close_if_able, first)
         if backend == "compiled" and not isinstance(first, (Dynamics, CompiledEnv)):
             raise ValueError(
                 f"There is no compiled version of {first}. Use backend 'auto', write it as a "
@@ -202,6 +201,16 @@ def _is_factory(source: object) -> bool:
     return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
+def _first_from(factory: Callable[[], Any]) -> Any:
+    try:
+        return factory()
+    except TypeError as error:
+        is_the_call_itself = error.__traceback__ and not error.__traceback__.tb_next
+        if not is_the_call_itself or "missing" not in str(error):
+            raise
+        raise TypeError(f"{error}. {FOR_ENV_ARGUMENTS}") from None
+
+
 def _make_more(
     factory: Callable[[], Any], first: object, count: int, on_failure: ExitStack
 ) -> list[Any]:
@@ -210,12 +219,12 @@ def _make_more(
         env = factory()
         if getattr(env, "unwrapped", env) is getattr(first, "unwrapped", first):
             raise ValueError("The factory returned one environment twice. Build one on each call.")
-        on_failure.callback(env.close)
+        on_failure.callback(close_if_able, env)
         envs.append(env)
     return envs
 
 
-def _resolve(name: str, backend: str) -> Any:
+def resolve(name: str, backend: str) -> Any:
     if _sources.is_file_source(name):
         return _sources.load_from_file(name)
     env_id = _sources.canonical(name)
@@ -229,7 +238,7 @@ def _resolve(name: str, backend: str) -> Any:
                 "backend 'compiled' needs Numba's kernels, but NumPy's are in use. "
                 "Use backend 'auto', unset KEELRL_KERNELS, or run 'keelrl doctor'."
             )
-    return partial(_make_gymnasium, env_id)
+    return _sources.Registered(env_id)
 
 
 def _is_stock_classic(env_id: str) -> bool:
@@ -242,13 +251,3 @@ def _is_stock_classic(env_id: str) -> bool:
         and spec.max_episode_steps == CLASSIC[env_id].max_steps
         and not (spec.kwargs or spec.additional_wrappers)
     )
-
-
-def _make_gymnasium(env_id: str) -> gymnasium.Env[Any, Any]:
-    try:
-        # Every step is checked on our side, with errors in place of warnings.
-        return gymnasium.make(env_id, disable_env_checker=True)
-    except gymnasium.error.DependencyNotInstalled as error:
-        if "mujoco" in str(error).lower():
-            raise _extras.missing("mujoco", env_id) from error
-        raise ImportError(f"{env_id} needs another package. {error}") from error

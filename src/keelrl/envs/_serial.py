@@ -82,7 +82,7 @@ class SerialEnv(Env):
     def _close(self) -> None:
         with ExitStack() as closing:  # one that fails must not leave the others open
             for env in reversed(self._envs):
-                closing.callback(env.close)
+                closing.callback(close_if_able, env)
 
     def _reset_one(self, index: int, obs: Tree, **seed: int) -> None:
         try:
@@ -117,6 +117,12 @@ class SerialEnv(Env):
         if array.size != 1 or array.dtype.kind not in "biuf":
             raise self._fault(index, f"{name} must be a single number, but it is {value!r}.")
         return array.item()
+
+
+def close_if_able(env: Any) -> None:
+    """An environment need not derive from Gymnasium's, which is where most get `close` from."""
+    if hasattr(env, "close"):
+        env.close()
 
 
 def _specs_of(env: Any) -> tuple[Any, Any]:

@@ -1,17 +1,37 @@
-"""What a string names: a Gymnasium id, or an object in a file as `file.py:name`."""
+"""What a string names: a Gymnasium id, or an object or id in a file as `file.py:name`."""
 
-import hashlib
 import importlib
-import sys
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
-from keelrl._names import unknown_name
+from keelrl import _extras
+from keelrl._names import FOR_ENV_ARGUMENTS, unknown_name
 from keelrl.envs import _atari
+from keelrl.envs._user_files import import_also_from, run_file
+
+
+class UnknownSourceError(ValueError):
+    """Nothing here has that id or module."""
+
+
+@dataclass(frozen=True, slots=True)
+class Registered:
+    """The factory of a Gymnasium id."""
+
+    env_id: str
+
+    def __call__(self, **arguments: Any) -> gymnasium.Env[Any, Any]:
+        try:
+            # Every step is checked on our side, with errors in place of warnings.
+            return gymnasium.make(self.env_id, disable_env_checker=True, **arguments)
+        except gymnasium.error.DependencyNotInstalled as error:
+            if "mujoco" in str(error).lower():
+                raise _extras.missing("mujoco", self.env_id) from error
+            raise ImportError(f"{self.env_id} needs another package. {error}") from error
 
 
 def is_file_source(source: str) -> bool:
@@ -32,11 +52,14 @@ def canonical(source: str) -> str:
 
 def load_from_file(source: str) -> Any:
     path, name = _split(source)
-    module = _run_file(path)
-    if not hasattr(module, name):
-        defined = [key for key in vars(module) if not key.startswith("_")]
-        raise ValueError(f"{path} has no such factory. {unknown_name('name', name, defined)}")
-    return getattr(module, name)
+    if "(" in name:
+        raise ValueError(f"{name} is a call, where a name should be. {FOR_ENV_ARGUMENTS}")
+    file = run_file(path)
+    if hasattr(file.module, name):
+        return getattr(file.module, name)
+    if name in gymnasium.registry:
+        return Registered(name)
+    raise ValueError(f"{path} has no such factory. {unknown_name('name', name, file.names())}")
 
 
 def _split(source: str) -> tuple[Path, str]:
@@ -49,33 +72,18 @@ def _split(source: str) -> tuple[Path, str]:
     return path, name
 
 
-def _run_file(path: Path) -> ModuleType:
-    source = path.read_bytes()
-    # Named for its contents too, so that an edit is picked up while a notebook keeps running.
-    name = f"keelrl_env_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        # As when the file is run as a script, it can import its neighbours, now or later.
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
 def _import_registering_module(module: str, source: str) -> None:
+    top = module.partition(".")[0]
+    if Path(top).is_dir() or Path(f"{top}.py").is_file():
+        import_also_from(Path.cwd())  # as under `python -m keelrl`
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise ValueError(
-            f"{source!r} names the module {module!r}, which is not installed. "
-            "For a factory in a file, write file.py:factory."
+        raise UnknownSourceError(
+            f"{source!r} names the module {module!r}, which is not installed, nor in the current "
+            "folder. To name it by its file, write path/to/file.py:name."
         ) from None
 
 
@@ -88,7 +96,7 @@ def _registered_id(env_id: str) -> str:
         pass
     else:
         if namespace and all(spec.namespace != namespace for spec in gymnasium.registry.values()):
-            raise ValueError(
+            raise UnknownSourceError(
                 f"Unknown environment {env_id!r}: nothing has registered {namespace}. "
                 f"Install the package that does, and write package:{env_id}"
             )
@@ -98,7 +106,7 @@ def _registered_id(env_id: str) -> str:
             if version is None:
                 return newest_id
             raise ValueError(f"Unknown environment {env_id!r}. Did you mean {newest_id!r}?")
-    raise ValueError(
+    raise UnknownSourceError(
         f"{unknown_name('environment', env_id, gymnasium.registry)} "
-        "For an id that another package registers, write package:id; for your own, file.py:factory."
+        "For an id that another package registers, write package:id; for your own, file.py:name."
     )
