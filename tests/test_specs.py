@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from keelrl import tree
 from keelrl.specs import Box, Composite, Discrete, MultiBinary, MultiDiscrete, as_spec, from_json
+from keelrl.specs._composite import first_difference
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 leaf_spaces = st.one_of(
@@ -172,3 +173,23 @@ def test_an_impossible_spec_is_refused(build, message):
 def test_an_unsupported_space_names_the_supported_ones():
     with pytest.raises(TypeError, match=r"Text is not a supported space.*MultiBinary"):
         as_spec(spaces.Dict(mission=spaces.Text(5)))
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (Composite(a=Discrete(2), b=Composite([Discrete(3)])), None),
+        (
+            Composite(a=Discrete(2), b=Composite([Discrete(4)])),
+            ('x["b"][0]', Discrete(3), Discrete(4)),
+        ),
+        (Composite(b=Composite([Discrete(3)])), ('x["a"]', Discrete(2), "absent")),
+        (
+            Composite(a=Discrete(2), b=Discrete(3)),
+            ('x["b"]', Composite([Discrete(3)]), Discrete(3)),
+        ),
+    ],
+)
+def test_a_difference_is_narrowed_to_the_part_that_has_it(other, expected):
+    one = Composite(a=Discrete(2), b=Composite([Discrete(3)]))
+    assert first_difference(one, other, "x") == expected

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import keelrl
 from keelrl import load_policy
 from keelrl.nn import ActorCritic, Normalizer
 from keelrl.nn._encoders import ImageEncoder, OneHot, is_image
@@ -193,3 +194,17 @@ def test_updates_too_small_for_float32_still_add_up():
 def test_empty_parts_of_an_observation_are_harmless():
     spec = Composite(a=Composite({}), b=Box(0, 1, (0,)), c=Discrete(2))
     assert ActorCritic(spec, Discrete(2), normalize_obs=True).act(spec.zeros(3)).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("spec", "obs"),
+    [(SCALAR, [0.5]), (Composite(gear=Discrete(3), x=SCALAR), {"gear": 1, "x": [0.5]})],
+)
+def test_the_advice_for_a_single_observation_works_as_written(spec, obs):
+    policy = ActorCritic(spec, Discrete(2))
+    with pytest.raises(ValueError, match="act takes a batch") as refusal:
+        policy.act(obs)
+    batch = eval(
+        str(refusal.value).partition("axis: ")[2], {"keelrl": keelrl, "np": np, "obs": obs}
+    )
+    assert policy.act(batch).shape == (1,)

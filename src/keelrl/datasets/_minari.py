@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from keelrl.datasets._metadata import spec_in
 from keelrl.datasets._source import Source, Table, nested_like
 from keelrl.records import Array
 from keelrl.specs import Box, Spec
-from keelrl.specs._composite import leaf_specs, nbytes_of
+from keelrl.specs._composite import first_difference, leaf_specs, nbytes_of
 from keelrl.specs._leaves import Leaf
 from keelrl.tree import Tree
 
@@ -192,15 +193,12 @@ def _agreed(metadata: dict[str, Any], key: str, wanted: Spec | None) -> Spec:
             f"There is no {key} in its metadata. Keep metadata.json beside the data, "
             "or give obs_spec and action_spec."
         )
-    if own and wanted:
-        ours, theirs = (dict(tree.named_leaves(leaf_specs(s), key)) for s in (own, wanted))
-        for name in sorted({*ours, *theirs}):
-            one, other = ours.get(name), theirs.get(name)
-            if not (one and other and _alike(one, other, any_bounds=key == "observation_space")):
-                raise DatasetError(
-                    f"Its {name} is {one or 'absent'}, but the environment's is "
-                    f"{other or 'absent'}. Use the environment that it was recorded in."
-                )
+    alike = partial(_alike, any_bounds=key == "observation_space")
+    if own and wanted and (found := first_difference(own, wanted, key, alike)):
+        raise DatasetError(
+            "Its {} is {}, but the environment's is {}. ".format(*found)
+            + "Use the environment that it was recorded in."
+        )
     return spec
 
 

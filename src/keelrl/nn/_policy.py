@@ -18,7 +18,7 @@ from keelrl.nn._perceptron import ACTIVATIONS
 from keelrl.nn._torch import require_numpy_bridge
 from keelrl.records import Array
 from keelrl.specs import Box, Spec, as_spec
-from keelrl.specs._composite import leaf_specs
+from keelrl.specs._composite import first_difference, leaf_specs
 from keelrl.specs._leaves import Leaf
 from keelrl.tree import Tree
 
@@ -154,9 +154,11 @@ class Policy(nn.Module, ABC):
         except (LookupError, TypeError, ValueError):
             shape = (1,)  # the cast below names what is wrong
         if not shape or shape == spec.shape:
+            how = "np.asarray(obs)[None]"
+            if isinstance(self._leaf_specs, (dict, tuple)):
+                how = "keelrl.tree.map_leaves(lambda part: np.asarray(part)[None], obs)"
             raise ValueError(
-                f"act takes a batch of observations, but got a single one of shape {shape}. "
-                "Add a leading axis, as in obs[None]."
+                f"act takes a batch of observations, but got a single one. Give it an axis: {how}"
             )
         obs = self.obs_spec.cast(obs, shape[:1], name="obs")
         for name, leaf in tree.named_leaves(obs, "obs"):
@@ -187,13 +189,19 @@ def _tensor_dtype(spec: Leaf) -> type:
 
 
 def require_fit(policy: Policy, obs_spec: Spec, action_spec: Spec) -> None:
-    """Refuse an environment that `policy` was not made for. Observation bounds may differ."""
+    """Refuse an environment that `policy` was not made for."""
+    if problem := misfit((policy.obs_spec, policy.action_spec), (obs_spec, action_spec)):
+        raise ValueError(f"{problem} Use the environment that the policy was made for.")
 
-    def layout(spec: Spec) -> Tree:
-        return tree.map_leaves(lambda s: s.shape if isinstance(s, Box) else s, leaf_specs(spec))
 
-    if layout(obs_spec) != layout(policy.obs_spec) or action_spec != policy.action_spec:
-        raise ValueError(
-            f"The policy maps {policy.obs_spec} to {policy.action_spec}, but the environment has "
-            f"{obs_spec} and {action_spec}. Use the environment that the policy was made for."
-        )
+def misfit(policys: tuple[Spec, Spec], envs: tuple[Spec, Spec]) -> str | None:
+    """How two pairs of observation and action specs differ, other than in observation bounds."""
+
+    def alike(one: Spec, other: Spec) -> bool:
+        if isinstance(one, Box) and isinstance(other, Box):
+            return one.shape == other.shape
+        return one == other
+
+    found = first_difference(policys[0], envs[0], "obs", alike)
+    found = found or first_difference(policys[1], envs[1], "action")
+    return found and "The policy's {} is {}, but the environment's is {}.".format(*found)

@@ -28,6 +28,7 @@ from keelrl.replay._samplers import (
 )
 from keelrl.replay._storage import Storage
 from keelrl.specs import Box, Composite, as_spec, from_json
+from keelrl.specs._composite import first_difference
 from keelrl.tree import Tree
 
 _REWARD = Box(-np.inf, np.inf, ())
@@ -229,9 +230,13 @@ class ReplayBuffer:
         """Take over the contents of a buffer with the same specs, size and kind of sampler."""
         for name, ours in self._form().items():
             if (saved := state["form"][name]) != ours:
+                found, source = (name, saved, ours), "settings"
+                if name.endswith("_spec"):
+                    found = first_difference(from_json(saved), from_json(ours), name) or found
+                    source = "environment"
                 raise CheckpointError(
-                    f"The saved replay buffer's {name} is {saved}, but this one's is {ours}. "
-                    "Use the settings that it was made with."
+                    "The saved replay buffer's {} is {}, but this one's is {}. ".format(*found)
+                    + f"Use the {source} that it was made with."
                 )
         self._picker.check_state(state["picker"], state["storage"]["rows"])
         with self._lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -99,6 +100,25 @@ class Composite(Spec):
 def leaf_specs(spec: Spec) -> Tree:
     """`spec` as a plain tree of single-array specs, shaped like the values it describes."""
     return map_leaves(leaf_specs, spec.spaces) if isinstance(spec, Composite) else spec
+
+
+def first_difference(
+    one: Spec, other: Spec, name: str, alike: Callable[[Any, Any], bool] = operator.eq
+) -> tuple[str, Spec | str, Spec | str] | None:
+    """The smallest part in which two specs differ: its name, and what each has there."""
+    if not isinstance(one, Composite) and not isinstance(other, Composite):
+        return None if alike(one, other) else (name, one, other)
+    parts: list[Any] = [getattr(spec, "spaces", None) for spec in (one, other)]
+    if type(parts[0]) is not type(parts[1]):
+        return name, one, other
+    left, right = (dict(enumerate(each)) if isinstance(each, tuple) else each for each in parts)
+    for key in sorted({*left, *right}):
+        part = branch_name(name, key)
+        if key not in left or key not in right:
+            return part, left.get(key, "absent"), right.get(key, "absent")
+        if found := first_difference(left[key], right[key], part, alike):
+            return found
+    return None
 
 
 def nbytes_of(spec: Spec) -> int:
