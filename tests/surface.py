@@ -17,7 +17,15 @@ from keelrl.training._plan import ALGORITHMS
 PACKAGE = Path(keelrl.__file__).parent
 SUBCOMMANDS = {"train": ALGORITHMS, "data": ("info", "record"), "libtorch": _SUMMARIES}
 PUBLIC_BASES = {"Module", "Policy", "Sampler", "Spec"}  # which `isinstance` may ask about
-PROTOCOLS = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
+PROTOCOLS = {
+    "__call__",
+    "__enter__",
+    "__exit__",
+    "__fspath__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+}
 
 
 def public_modules():

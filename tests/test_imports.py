@@ -27,3 +27,8 @@ def test_every_public_name_exists():
     for name in keelrl.__all__:
         assert getattr(keelrl, name).__name__ == name
     assert not hasattr(keelrl, "trian")
+
+
+def test_a_public_module_needs_no_import_of_its_own():
+    code = "import keelrl; print(keelrl.errors.EnvError.__name__, hasattr(keelrl, 'absent'))"
+    assert output_of("-c", code).split() == ["EnvError", "False"]

@@ -1,6 +1,7 @@
 """Reinforcement learning for PyTorch that loads wherever torch does."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -35,9 +36,11 @@ _HOMES = {
 if not TYPE_CHECKING:  # a type checker would take this to allow any name
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'keelrl' has no attribute {name!r}")
-        return getattr(import_module(f"keelrl.{_HOMES[name]}"), name)
+        if name in _HOMES:
+            return getattr(import_module(f"keelrl.{_HOMES[name]}"), name)
+        if name.isalpha() and find_spec(f"keelrl.{name}"):  # such as `keelrl.errors`
+            return import_module(f"keelrl.{name}")
+        raise AttributeError(f"module 'keelrl' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -37,7 +37,7 @@ def test_json_has_the_figures_and_needs_neither_torch_nor_numba(tmp_path):
 def test_text_shows_the_same(tmp_path, capsys):
     assert main(["data", "info", str(write_flat(tmp_path / "a.npz", clean()))]) == 0
     shown = capsys.readouterr().out
-    for words in ("3 (1 terminated, 2 truncated)", "9, which form 7", "(2,)", "max 30.00"):
+    for words in ("3 (1 terminated, 2 truncated)", "9, which form 7", "(2,)", "max 30.0\n"):
         assert words in shown
     assert "- Rows that form no transition: 2." in shown
 

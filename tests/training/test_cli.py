@@ -9,6 +9,7 @@ from processes import environment, output_of, python
 from training.runs import SMALL
 
 import keelrl
+from keelrl._figures import score_text
 from keelrl.cli import main
 from keelrl.training._config_file import read_plan
 
@@ -31,6 +32,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("KEELRL_TRACEBACK", raising=False)
     (tmp_path / "noisy.py").write_text(NOISY_ENV, encoding="utf-8")
+    (tmp_path / "typo.py").write_text("\ndef make(:", encoding="utf-8")
 
 
 def status_of(*arguments):
@@ -117,7 +119,13 @@ def test_help_lists_the_named_algorithms_settings(capsys):
         ("train ppo Cartpole", 2, "Did you mean 'CartPole-v1'"),
         ("train ppo CartPole-v1 --learning_rate 1", 2, "Did you mean '--learning-rate'"),
         ("train ppo CartPole-v1 --lr 1", 2, "Did you mean '--learning-rate'"),
-        ("train ppo CartPole-v1 --steps many", 2, "--steps: invalid number"),
+        ("train ppo CartPole-v1 --steps many", 2, "--steps: 'many' is not a number"),
+        ("train ppo CartPole-v1 --hidden 64,64", 2, "Put spaces between numbers"),
+        ("train ppo CartPole-v1 --anneal false", 2, "Write --anneal, or --no-anneal"),
+        ("train ppo CartPole-v1 --env-kwargs a=1", 2, "name a function that passes them"),
+        ("train ppo noisy.py:make(3)", 2, "name a function that passes them"),
+        ("train ppo typo.py:make", 1, r"SyntaxError: [^\n]*\n  at .*typo.py, line 2"),
+        ("resume absent --learning-rate 1", 2, "edit config.toml"),
         ("train ppo CartPole-v1 --gamma 2", 2, "gamma must be at most 1"),
         ("train ppo CartPole-v1 --device cuda:99", 2, "not available"),
         ("train ppo CartPole-v1 --learning-rate 1e30", 1, "diverged"),
@@ -143,3 +151,9 @@ def test_a_torch_that_does_not_load_points_to_the_doctor(tmp_path):
     done = python("-m", "keelrl", "eval", "a", cwd=tmp_path)
     assert done.returncode == 1
     assert re.search(r"(?s)DLL load failed.*keelrl doctor", done.stderr)
+
+
+def test_a_score_keeps_three_digits_in_any_units():
+    scores = 0, 0.014949, -0.8, 9.876, 22.04, -12345.67, 3e-7, float("nan")
+    texts = "0.0", "0.0149", "-0.800", "9.88", "22.0", "-12,345.7", "3.00e-07", "nan"
+    assert tuple(map(score_text, scores)) == texts

@@ -1,3 +1,4 @@
+import warnings
 from functools import partial
 
 import numpy as np
@@ -50,5 +51,22 @@ def test_a_run_is_scored_on_gymnasiums_own_environment_repeatably(tmp_path, monk
 def test_the_environment_must_be_known_and_fit():
     with pytest.raises(ValueError, match="Give one as env="):
         keelrl.evaluate(POLICY)
-    with pytest.raises(ValueError, match="The policy maps"):
+    with pytest.raises(ValueError, match=r"The policy's obs is Box.*the environment's is Box"):
         keelrl.evaluate(POLICY, "CartPole-v1")
+
+
+def test_an_environment_that_never_ends_is_pointed_out_long_before_the_cut(monkeypatch):
+    monkeypatch.setattr("keelrl.training._match._SUSPICIOUS_LENGTH", 5)
+    endless = Counter(length=None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(RuntimeWarning, match="No episode has ended in 5 steps"):
+            keelrl.evaluate(POLICY, endless, episodes=2)
+        assert len(endless.actions) == 5
+        assert keelrl.evaluate(POLICY, Counter(length=5), episodes=2).mean_return == 5
+
+
+def test_a_run_serves_as_its_own_path(tmp_path):
+    run = keelrl.train("pg", Counter, steps=100, out=tmp_path, **SMALL)
+    assert keelrl.evaluate(run, Counter, episodes=1).mean_return == 3
+    assert keelrl.resume(run, steps=200, env=Counter).steps == 200

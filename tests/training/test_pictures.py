@@ -4,9 +4,13 @@ import json
 import shutil
 import sys
 from ctypes.util import find_library
+from functools import partial
+from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from processes import output_of
 from toys import Counter
 from training.runs import SMALL
@@ -48,6 +52,30 @@ def test_a_gif_shows_each_step_of_one_episode(tmp_path):
     assert [frame.mean() for frame in frames_of(tmp_path / "é a.gif")] == [0, 50, 100, 150]
     with Image.open(tmp_path / "é a.gif") as image:
         assert image.info["duration"] == 100
+
+
+class Prepared(Counter):
+    """Can draw only if it was told to as it was made."""
+
+    metadata = Brightening.metadata
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+        if render_mode == "rgb_array":
+            self.canvas = np.zeros((8, 8, 3), np.uint8)
+
+    render = Brightening.render
+
+
+@pytest.mark.parametrize(
+    "source", [Prepared, lambda render_mode=None: Prepared(render_mode), "Prepared-v0", "Late-v0"]
+)
+def test_the_render_mode_is_passed_to_whatever_takes_it(source, tmp_path, monkeypatch):
+    for name, kind in {"Prepared-v0": Prepared, "Late-v0": Brightening}.items():
+        monkeypatch.setitem(gymnasium.registry, name, EnvSpec(name, kind))
+    keelrl.evaluate(untrained(Counter), source, episodes=1, video=tmp_path / "a.gif")
+    assert [frame.mean() for frame in frames_of(tmp_path / "a.gif")] == [0, 50, 100, 150]
 
 
 def test_an_mp4_shows_each_step_of_one_episode(tmp_path):
@@ -128,6 +156,33 @@ def test_seeds_share_a_median_and_a_band_and_other_settings_get_their_own(templa
     }
     band = {tuple(point) for point in cartpole.collections[0].get_paths()[0].vertices}
     assert band == {(100, 1), (100, 9), (200, 10), (200, 30)}
+
+
+def test_environments_that_were_given_as_objects_are_not_taken_for_one(tmp_path, monkeypatch):
+    def lines(*names):
+        figure = draw([read_curve(RunDirectory(Path(name))) for name in names])
+        return [[line.get_label() for line in axes.lines] for axes in figure.axes]
+
+    monkeypatch.chdir(tmp_path)
+    for name, env, seed in [
+        ("short", Counter, 0),
+        ("long", partial(Counter, length=9), 0),
+        ("again", Counter, 1),
+        ("pole", partial(gymnasium.make, "CartPole-v1"), 2),
+    ]:
+        keelrl.train("pg", env, steps=200, seed=seed, out=name, **SMALL)
+    assert lines("short", "long", "pole") == [["pg, short", "pg, long"], ["pg, pole"]]
+    with pytest.warns(RuntimeWarning, match="short, again are taken for seeds of one experiment"):
+        assert lines("short", "again") == [["pg, median and range of 2"]]
+
+
+def test_a_run_with_no_return_does_not_keep_the_others_from_being_drawn(template, tmp_path, capsys):
+    run_like(template, tmp_path / "good", [1, 2])
+    run_like(template, tmp_path / "crashed", [])
+    assert main(["plot", str(tmp_path), "--out", str(tmp_path / "p.png")]) == 0
+    printed = capsys.readouterr()
+    assert "Drew 1 run " in printed.out
+    assert "crashed has logged no return yet" in printed.err
 
 
 def test_plot_takes_a_folder_of_runs_even_while_one_is_writing(template, tmp_path, capsys):

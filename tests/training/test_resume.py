@@ -13,6 +13,7 @@ from training.runs import SMALL, checkpoints, contents, metrics, weights
 import keelrl
 from keelrl import _checkpoint
 from keelrl.errors import CheckpointError
+from keelrl.specs import Box
 
 
 @pytest.fixture
@@ -188,6 +189,29 @@ def test_an_environment_object_must_be_given_again(tmp_path):
     with pytest.raises(ValueError, match="Give it again as env="):
         keelrl.resume(tmp_path, steps=200)
     assert keelrl.resume(tmp_path, steps=200, env=Counter).steps == 200
+
+
+@pytest.mark.parametrize("function", [keelrl.resume, keelrl.evaluate])
+@pytest.mark.parametrize("env", ["/moved/maze.py:make", "MyMaze-v0", "my_mazes:Maze-v0"])
+def test_an_environment_that_is_out_of_reach_can_be_given_again(function, env, tmp_path):
+    keelrl.train("pg", Counter, steps=100, out=tmp_path, **SMALL)
+    with (tmp_path / "config.toml").open("a", encoding="utf-8") as config:
+        config.write(f"env = '{env}'\n")
+    with pytest.raises((ValueError, FileNotFoundError), match=r"not found here.*--env"):
+        function(tmp_path)
+    function(tmp_path, env=Counter)
+
+
+def test_new_action_bounds_are_named_when_a_run_resumes(tmp_path):
+    def pushing(limit):
+        return type("Pushing", (Counter,), {"action_space": Box(-limit, limit, (1,))})
+
+    keelrl.train("ppo", pushing(25), steps=100, out=tmp_path / "ppo", **SMALL)
+    with pytest.warns(RuntimeWarning, match=r"action is Box\(-25.*environment's is Box\(-50"):
+        keelrl.resume(tmp_path / "ppo", steps=200, env=pushing(50))
+    keelrl.train("sac", pushing(25), steps=100, warmup_steps=99, out=tmp_path / "sac", **SMALL)
+    with pytest.raises(CheckpointError, match=r"action_spec is Box\(-25.*Use the environment"):
+        keelrl.resume(tmp_path / "sac", steps=200, env=pushing(50))
 
 
 @pytest.mark.parametrize("function", [keelrl.resume, keelrl.load_policy, keelrl.evaluate])

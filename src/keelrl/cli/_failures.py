@@ -3,6 +3,7 @@
 import sysconfig
 import traceback
 from pathlib import Path
+from typing import Any
 
 from keelrl.errors import CheckpointError, DivergedError, EnvError, WorkerError
 
@@ -33,11 +34,14 @@ def explain(error: Exception) -> tuple[str, int]:
         if not frame.filename.startswith("<")
         and not any(folder in Path(frame.filename).parents for folder in installed)
     ]
-    place = (own or frames)[-1]
+    place: Any = (own or frames)[-1]
+    problem = str(error)
+    if isinstance(error, SyntaxError) and error.filename:  # no frame is in a file that never ran
+        place, problem = error, error.msg
     advice = _FOR_MORE
     while_importing = any(frame.name == "<module>" for frame in frames[1:])
     if isinstance(error, ImportError) or (isinstance(error, OSError) and while_importing):
         advice = f"If a library failed to load, 'keelrl doctor' says why. {advice}"
     return (
-        f"{type(error).__name__}: {error}\n  at {place.filename}, line {place.lineno}\n{advice}"
+        f"{type(error).__name__}: {problem}\n  at {place.filename}, line {place.lineno}\n{advice}"
     ), 1

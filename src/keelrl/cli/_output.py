@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
+from keelrl._figures import score_text
 from keelrl._quoting import command_line
 from keelrl.collector import RECENT_EPISODES
 from keelrl.training import Run
@@ -43,11 +44,11 @@ def report_run(run: Run, *, as_json: bool) -> None:
     print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
     is_offline = run.mean_return is not None and not run.episodes
     if run.mean_return is None:
-        print("No episode has ended yet, so there is no score.")
+        print("No episode has ended yet, so there is no score. Is there a time limit?")
     else:
         recent = min(run.episodes, RECENT_EPISODES)
         basis = "the last evaluation" if is_offline else f"the last {recent} episodes"
-        print(f"Final score: {run.mean_return:,.1f}, the mean return of {basis}.")
+        print(f"Final score: {score_text(run.mean_return)}, the mean return of {basis}.")
     if run.normalized_score is not None:
         print(f"Normalized score: {run.normalized_score:,.1f}, by the dataset's reference scores.")
     how = "on more episodes" if is_offline else "without exploration"

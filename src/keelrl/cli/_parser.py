@@ -3,6 +3,8 @@
 import argparse
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import zip_longest
 from typing import NoReturn
 
 from keelrl._names import unknown_name
@@ -21,12 +23,17 @@ class Parser(argparse.ArgumentParser):
         self, argv: Sequence[str], *, aliases: Mapping[str, str] | None = None
     ) -> argparse.Namespace:
         flags = [flag for action in self._actions for flag in action.option_strings]
-        for argument in argv:
+        for argument, following in zip_longest(argv, argv[1:], fillvalue=""):
             if argument == "--":
                 break
             flag = argument.partition("=")[0]
             if flag.startswith("--") and flag not in flags:
-                self.error(unknown_name("option", flag, flags, aliases=aliases))
+                problem = unknown_name("option", flag, flags, aliases=aliases)
+                self.error(f"{problem} {self.epilog}" if self.epilog else problem)
+            if flag.startswith("--") and f"--no-{flag[2:]}" in flags:
+                value = argument.partition("=")[2] or following
+                if value.lower() in ("true", "false", "0", "1"):
+                    self.error(f"{flag} takes no value. Write {flag}, or --no-{flag[2:]}.")
         return self.parse_intermixed_args(argv)
 
     def error(self, message: str) -> NoReturn:
@@ -35,7 +42,8 @@ class Parser(argparse.ArgumentParser):
 
 def number(text: str) -> float:
     """An int where the text is one, so that a large seed keeps every digit; else a float."""
-    try:
-        return int(text)
-    except ValueError:
-        return float(text)
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    advice = " Put spaces between numbers, and no commas in them." if "," in text else ""
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number.{advice}")

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from keelrl._figures import score_text
 from keelrl._names import unknown_name
 from keelrl._quoting import command_line
 from keelrl.cli._parser import Parser, number
@@ -78,7 +79,7 @@ def _record(argv: Sequence[str]) -> None:
     else:
         print(
             f"Recorded {result.episodes:,} episodes, {steps:,} steps, "
-            f"with a mean return of {result.mean_return:,.1f}.\n"
+            f"with a mean return of {score_text(result.mean_return)}.\n"
             f"To look at them: {command_line('keelrl', 'data', 'info', path)}"
         )
 
@@ -117,6 +118,7 @@ def _facts(found: "Survey") -> dict[str, Any]:
 def _lines(found: "Survey") -> list[str]:
     facts = _facts(found)
     returns, lengths = facts["returns"], facts["lengths"]
+    mean, deviation = score_text(facts["mean_return"]), score_text(facts["std_return"])
     rows = {
         "Format": facts["format"],
         "Environment": facts["env"],
@@ -127,8 +129,8 @@ def _lines(found: "Survey") -> list[str]:
         "Lengths": "from {min:,.0f} to {max:,.0f}, median {median:,.0f}".format(**lengths),
         "Observations": found.obs_spec,
         "Actions": found.action_spec,
-        "Mean return": "{mean_return:,.2f}, deviation {std_return:,.2f}".format(**facts),
-        "Returns": "  ".join(f"{name} {value:,.2f}" for name, value in returns.items()),
+        "Mean return": f"{mean}, deviation {deviation}",
+        "Returns": "  ".join(f"{name} {score_text(value)}" for name, value in returns.items()),
     }
     if scores := facts["reference_scores"]:
         rows["Normalized"] = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from keelrl._figures import score_text
 from keelrl.cli._parser import Parser, number
 
 
@@ -29,9 +30,9 @@ def run(argv: Sequence[str]) -> int:
         )
     else:
         print(
-            f"Mean return over {result.episodes} episodes: {result.mean_return:,.1f} "
-            f"(deviation {result.std_return:,.1f}, from {result.returns.min():,.1f} "
-            f"to {result.returns.max():,.1f})"
+            f"Mean return over {result.episodes} episodes: {score_text(result.mean_return)} "
+            f"(deviation {score_text(result.std_return)}, from {score_text(result.returns.min())} "
+            f"to {score_text(result.returns.max())})"
         )
         if arguments["video"]:
             print(f"Filmed an episode in {arguments['video']}")

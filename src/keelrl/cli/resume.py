@@ -7,6 +7,7 @@ from keelrl.cli._parser import Parser, number
 
 def run(argv: Sequence[str]) -> int:
     parser = Parser("resume", "Finish a run from its last checkpoint, or train it for longer.")
+    parser.epilog = "To change any other setting, edit config.toml in the run's folder."
     parser.add_argument("path", metavar="DIR", help="the run's folder")
     parser.add_argument("--steps", type=number, metavar="N", help="a new total")
     parser.add_argument("--env", metavar="ENV", help="the environment again, if its file has moved")

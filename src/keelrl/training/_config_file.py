@@ -10,6 +10,8 @@ import tomli_w
 
 from keelrl._checkpoint import NewerFormatError
 from keelrl._files import write_atomically
+from keelrl._names import FOR_ENV_ARGUMENTS
+from keelrl.envs._sources import UnknownSourceError, canonical
 from keelrl.errors import CheckpointError
 from keelrl.training._plan import Plan, checked_settings, make_plan
 
@@ -41,6 +43,21 @@ def read_plan(path: Path) -> Plan:
         )
     settings = _settings_in(table, path, algorithm)
     return make_plan(algorithm, env, settings, own_network=bool(table.get("own_network")))
+
+
+def stored_env(plan: Plan, run: Path) -> str:
+    """The environment that a run names, once it is known to be within reach."""
+    remedy = "Give it again as env=, or with --env file.py:name."
+    if plan.env is None:
+        raise ValueError(
+            f"{run} was given its environment as an object, which a file cannot hold. {remedy}"
+        )
+    try:
+        canonical(plan.env)
+    except (FileNotFoundError, UnknownSourceError) as error:
+        kind = FileNotFoundError if isinstance(error, FileNotFoundError) else ValueError
+        raise kind(f"The run's environment, {plan.env}, is not found here. {remedy}") from error
+    return plan.env
 
 
 def write_plan(path: Path, plan: Plan) -> None:
@@ -81,7 +98,8 @@ def _read_table(path: Path) -> dict[str, Any]:
         if name in table:
             raise ValueError(f"{path} sets {name} twice. Remove one.")
         if isinstance(value, dict):
-            raise ValueError(f"{path} has a table [{key}]. Put all settings at the top level.")
+            advice = FOR_ENV_ARGUMENTS if "env" in name else "Put all settings at the top level."
+            raise ValueError(f"{path} has a table [{key}]. {advice}")
         if isinstance(value, str) and re.search(r"[\x00-\x1f\ufffd]", value):
             raise ValueError(
                 f"{path} sets {name} to {value!r}. Save the file as UTF-8, "

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from keelrl._figures import score_text
 from keelrl._quoting import command_line
 from keelrl.datasets import DatasetInfo
 from keelrl.training._loops import Progress
@@ -34,7 +35,8 @@ class Display:
         if dataset is not None:
             _say(
                 f"The dataset has {dataset.steps - dataset.unusable_rows:,} transitions in "
-                f"{dataset.episodes:,} episodes, with a mean return of {dataset.mean_return:,.1f}.",
+                f"{dataset.episodes:,} episodes, with a mean return of "
+                f"{score_text(dataset.mean_return)}.",
                 *dataset.notes,
             )
         self._bar: Bar | None = None
@@ -66,7 +68,7 @@ class Display:
         progress = self._shown = self._latest
         rate = (progress.steps - self._first_steps) / max(now - self._started, 1e-9)
         left = timedelta(seconds=round(min(max(self._total - progress.steps, 0) / rate, 1e9)))
-        score = "-" if progress.mean_return is None else f"{progress.mean_return:,.1f}"
+        score = "-" if progress.mean_return is None else score_text(progress.mean_return)
         text = (
             f"{progress.steps:,}/{max(self._total, progress.steps):,} steps  {rate:,.0f} steps/s  "
             f"return {score}  {left} left"

@@ -13,7 +13,7 @@ from keelrl.nn import Policy
 from keelrl.nn._encoders import Network
 from keelrl.nn._torch import using_threads
 from keelrl.records import Array
-from keelrl.training._config_file import read_plan
+from keelrl.training._config_file import read_plan, stored_env
 from keelrl.training._directory import RunDirectory
 from keelrl.training._match import Match
 from keelrl.training._policy_file import load_policy
@@ -93,10 +93,7 @@ def policy_and_env(
         if env is None:
             directory = RunDirectory(path.parent if path.is_file() else path)
             directory.require_run()
-            env = read_plan(directory.config).env
+            env = stored_env(read_plan(directory.config), directory.path)
     if env is None:
-        raise ValueError(
-            "There is no environment to play in: a policy object has none, nor has a run that was "
-            "given its environment as an object. Give one as env=, or with --env file.py:factory."
-        )
+        raise ValueError("There is no environment to play in: a policy has none. Give one as env=.")
     return policy, env

@@ -20,6 +20,7 @@ from keelrl.nn._torch import using_threads
 from keelrl.tree import Tree
 
 _ENVS_AT_ONCE = 16
+_SUSPICIOUS_LENGTH = 30_000  # steps; Atari's own limit is 27,000
 
 
 @dataclass(slots=True, kw_only=True)
@@ -86,6 +87,13 @@ class Match:
                     steps=steps,
                 )
             totals[ended], ages[ended] = 0, 0
+            if ages[0] == _SUSPICIOUS_LENGTH < max_steps and owed.sum() == self.episodes:
+                warnings.warn(
+                    f"No episode has ended in {_SUSPICIOUS_LENGTH:,} steps, and each may take "
+                    f"{max_steps:,}. Give the environment a time limit, or lower max_steps.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
         if cut:
             warnings.warn(
                 f"{cut} of {self.episodes} episodes had not ended after {max_steps:,} steps and "

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import Field, asdict, dataclass, fields
 from typing import Any
 
-from keelrl._names import unknown_name
+from keelrl._names import FOR_ENV_ARGUMENTS, unknown_name
 from keelrl._settings import Settings, checked, fixed, overriding, setting
 from keelrl.algorithms import A2C, BC, DQN, IQL, PG, PPO, SAC, TD3
 from keelrl.algorithms._algorithm import Algorithm, AlgorithmConfig
@@ -150,6 +150,8 @@ def checked_settings(algorithm: str, settings: Mapping[str, Any]) -> dict[str, A
 
 def refuse_if_anothers(algorithm: str, name: str) -> None:
     declared = declared_settings(algorithm)
+    if name in ("env_kwargs", "env_args", "env_config"):
+        raise ValueError(f"There is no setting {name}. {FOR_ENV_ARGUMENTS}")
     owners = [other for other in ALGORITHMS if name in declared_settings(other)]
     if owners and name not in declared and OTHER_LIBRARIES.get(name) not in declared:
         raise ValueError(f"{name} is a setting of {', '.join(owners)}, not {algorithm}.")

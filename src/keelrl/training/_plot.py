@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from keelrl.records import Array
 from keelrl.training._config_file import read_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._plan import Plan
+from keelrl.training._policy_file import saved_specs
 
 _FORMATS = ("png", "svg", "pdf")
 _POINTS = 400
@@ -33,6 +35,8 @@ _INCIDENTAL = {
 @dataclass(frozen=True, slots=True)
 class Curve:
     plan: Plan
+    folder: Path
+    env: object  # its name; or its specs, which are all that is known of one given as an object
     steps: Array
     returns: Array
 
@@ -41,15 +45,21 @@ def plot(paths: Sequence[Path], out: Path) -> int:
     """Draw the runs at `paths`, or in their subfolders. Returns how many there were."""
     if (kind := out.suffix.lower()[1:]) not in _FORMATS:
         raise ValueError(f"The picture's name is {out.name}. End it in .png, .svg or .pdf.")
-    curves = [read_curve(directory) for directory in _runs_at(paths)]
+    found = {directory.path: read_curve(directory) for directory in _runs_at(paths)}
+    curves = [curve for curve in found.values() if curve]
+    if empty := [str(path) for path, curve in found.items() if not curve]:
+        problem = f"{', '.join(empty)} {'have' if empty[1:] else 'has'} logged no return yet."
+        if not curves:
+            raise ValueError(f"{problem} Train for longer.")
+        warnings.warn(f"{problem} The others are drawn.", RuntimeWarning, stacklevel=2)
     with io.BytesIO() as file:
         draw(curves).savefig(file, format=kind, dpi=120)
         write_atomically(out, file.getvalue())
     return len(curves)
 
 
-def read_curve(directory: RunDirectory) -> Curve:
-    """The training return, or the evaluations of a run that collects nothing."""
+def read_curve(directory: RunDirectory) -> Curve | None:
+    """The training return, or the evaluations of a run that collects nothing, or else None."""
     plan = read_plan(directory.config)
     lines = directory.metrics.read_bytes().splitlines(True) if directory.metrics.exists() else []
     points: dict[str, list[tuple[float, float]]] = {"mean_return": [], "eval_return": []}
@@ -65,22 +75,23 @@ def read_curve(directory: RunDirectory) -> Curve:
                     f"Line {number} of {directory.metrics} is damaged. Remove that line."
                 ) from None
     if not (chosen := points["mean_return"] or points["eval_return"]):
-        raise ValueError(
-            f"{directory.path} has logged no return yet. Train it for longer, or leave it out."
-        )
-    return Curve(plan, *np.array(chosen).T)
+        return None
+    specs = None if plan.env else saved_specs(directory.policy)
+    env = plan.env or (json.dumps([spec.to_json() for spec in specs]) if specs else directory.path)
+    return Curve(plan, directory.path, env, *np.array(chosen).T)
 
 
 def draw(curves: Sequence[Curve]) -> Any:
     figures = require("matplotlib.figure", extra="plot", purpose="Drawing curves")
     ticker = require("matplotlib.ticker", extra="plot", purpose="Drawing curves")
-    by_env: dict[str, list[Curve]] = defaultdict(list)
+    by_env: dict[object, list[Curve]] = defaultdict(list)
     for curve in curves:
-        by_env[curve.plan.env or "your environment"].append(curve)
+        by_env[curve.env].append(curve)
     columns = min(len(by_env), _PANELS_A_ROW)
     rows = math.ceil(len(by_env) / columns)
     figure = figures.Figure(figsize=(1 + 4 * columns, 3.2 * rows), layout="constrained")
-    for position, (env, of_env) in enumerate(by_env.items(), 1):
+    for position, of_env in enumerate(by_env.values(), 1):
+        env = of_env[0].plan.env or "your environment"
         axes = figure.add_subplot(rows, columns, position, xlabel="steps", ylabel="mean return")
         for label, group in _groups(of_env).items():
             steps, returns = _aligned(group)
@@ -121,9 +132,26 @@ def _groups(curves: Sequence[Curve]) -> dict[str, list[Curve]]:
         own = [f"{k}={v}" for k, v in essential if any((k, v) not in other for other in rivals)]
         if len(own) > _MOST_SETTINGS_NAMED:
             own[_MOST_SETTINGS_NAMED:] = [f"... ({number})"]
-        count = [f"median and range of {len(group)}"] if len(group) > 1 else []
-        labelled[", ".join([algorithm, *own, *count])] = group
+        for names, repeats in _repeats(group):
+            count = [f"median and range of {len(repeats)}"] if len(repeats) > 1 else []
+            labelled[", ".join([algorithm, *own, *names, *count])] = repeats
     return labelled
+
+
+def _repeats(group: list[Curve]) -> list[tuple[list[str], list[Curve]]]:
+    """The lines to draw for runs with equal settings, and what else to call each."""
+    if group[0].plan.env is not None:
+        return [([], group)]
+    # The environments may be variants of one another. A seed that recurs says that they are.
+    if len(group) == 1 or len({curve.plan.run.seed for curve in group}) < len(group):
+        return [([curve.folder.as_posix()], [curve]) for curve in group]
+    warnings.warn(
+        f"{', '.join(str(curve.folder) for curve in group)} are taken for seeds of one experiment, "
+        "though they do not name their environment. To name it, train on 'file.py:name'.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return [([], group)]
 
 
 def _aligned(group: Sequence[Curve]) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from keelrl.nn._encoders import Network
 from keelrl.nn._q_policy import QPolicy
 from keelrl.nn._squashed import SquashedActor
 from keelrl.nn._torch import load_weights, resolve_device, weights_of
-from keelrl.specs import from_json
+from keelrl.specs import Spec, from_json
 from keelrl.training._directory import RunDirectory
 
 _KINDS: dict[str, Any] = {"actor_critic": ActorCritic, "q": QPolicy, "squashed": SquashedActor}
@@ -68,10 +68,22 @@ def load_policy(
 
     if isinstance(network, torch.nn.Module):
         network = copy.deepcopy(network)
-    specs = from_json(state["obs_spec"]), from_json(state["action_spec"])
+    specs = _specs_in(state)
     policy: Policy = _KINDS[state["kind"]](*specs, network=network, seed=0, **state["options"])
     load_weights(policy, state["weights"])
     return policy.to(target)
+
+
+def saved_specs(path: Path) -> tuple[Spec, Spec] | None:
+    """The observation and action specs in a policy's file, or None if it cannot be read."""
+    try:
+        return _specs_in(_checkpoint.load(path))
+    except (OSError, CheckpointError):
+        return None
+
+
+def _specs_in(state: dict[str, Any]) -> tuple[Spec, Spec]:
+    return from_json(state["obs_spec"]), from_json(state["action_spec"])
 
 
 def require_network(network: Network | None, *, needed: bool, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Consumes the training loop, and logs, evaluates and saves between its updates."""
 
 import time
+import warnings
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from keelrl.collector import RECENT_EPISODES
 from keelrl.datasets._info import normalized
 from keelrl.errors import CheckpointError, DivergedError
 from keelrl.nn import Policy
+from keelrl.nn._policy import misfit
+from keelrl.specs import Spec
 from keelrl.training._directory import RunDirectory
 from keelrl.training._display import Display
 from keelrl.training._evaluation import evaluate
@@ -29,7 +32,8 @@ _MOST_TIME_SAVING = 0.05  # a share of the run, which a large replay buffer woul
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
-    """A finished run. The totals include whatever came before a resume.
+    """A finished run, which also serves as its own path. The totals include what came before
+    a resume.
 
     Attributes:
         updates: Optimizer steps.
@@ -48,6 +52,9 @@ class Run:
     normalized_score: float | None
     train_seconds: float
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
 
 class Runner:
     def __init__(self, learner: Learner, env_source: Any) -> None:
@@ -60,7 +67,8 @@ class Runner:
         self._train_seconds = 0.0
         self._metrics_size = 0
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: State, specs: tuple[Spec, Spec] | None) -> None:
+        """Go on from a checkpoint, which was trained on `specs` if those are known."""
         if state.get("algorithm_name") != self.plan.algorithm:
             raise CheckpointError(
                 f"The checkpoint is not of {self.plan.algorithm}, which config.toml names. "
@@ -68,6 +76,13 @@ class Runner:
             )
         self._algorithm.load_state_dict(state["algorithm"])
         self._learner.load_state_dict(state)
+        if specs and (problem := misfit(specs, (self._policy.obs_spec, self._policy.action_spec))):
+            warnings.warn(
+                f"{problem} What it has learned is now read in the new terms. "
+                "Unless you meant that, stop and put the environment back.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         self._eval_return = state.get("eval_return")
         self._train_seconds, self._metrics_size = state["train_seconds"], state["metrics_size"]
         # Only a user's network draws from it, for dropout. Its layout is torch's own affair.

@@ -13,17 +13,18 @@ import torch
 from keelrl._seeds import derive_seed
 from keelrl.algorithms._off_policy import OffPolicyConfig
 from keelrl.datasets._opening import locate
+from keelrl.envs import _user_files
 from keelrl.envs._make import is_recipe
 from keelrl.envs._sources import canonical, is_file_source
 from keelrl.nn._encoders import Network, suitable_threads
 from keelrl.nn._torch import require_numpy_bridge, resolve_device, seeded, using_threads
 from keelrl.training._collecting import environments
-from keelrl.training._config_file import read_plan, read_settings, write_plan
+from keelrl.training._config_file import read_plan, read_settings, stored_env, write_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._learners import OfflineLearner, OnlineLearner
 from keelrl.training._metrics import summary_writer
 from keelrl.training._plan import Plan, checked_settings, make_plan
-from keelrl.training._policy_file import require_network
+from keelrl.training._policy_file import require_network, saved_specs
 from keelrl.training._presets import preset
 from keelrl.training._runner import Run, Runner
 
@@ -52,6 +53,13 @@ def train(
         settings: Whatever `keelrl train ALGORITHM --help` lists, such as `steps=100_000`.
             These beat the config file, which beats the environment's preset.
     """
+    if _user_files.running:
+        warnings.warn(
+            f"{_user_files.running[-1]} was run only for its environment, but it starts training. "
+            'Put that under: if __name__ == "__main__":',
+            RuntimeWarning,
+            stacklevel=2,
+        )
     for setting, value in settings.items():
         if isinstance(value, (torch.device, os.PathLike)):
             settings[setting] = str(value) if isinstance(value, torch.device) else os.fspath(value)
@@ -107,11 +115,7 @@ def resume(
     with directory.locked():
         stored = read_plan(directory.config)
         require_network(network, needed=stored.own_network, path=directory.path)
-        if env is None and stored.env is None:
-            raise ValueError(
-                f"{directory.path} was given its environment as an object, which a file cannot "
-                "hold. Give it again as env=, or with --env file.py:factory."
-            )
+        source = stored_env(stored, directory.path) if env is None else env
         checkpoint = directory.load_checkpoint()
         given = {"steps": steps, "device": device and str(device), "workers": workers, "ray": ray}
         changes = checked_settings(
@@ -124,11 +128,10 @@ def resume(
             env=canonical(env) if isinstance(env, str) else stored.env,
             run=replace(stored.run, **changes),
         )
-        source = plan.env if env is None else env
 
         with _runner(plan, source, network, None, resumes=bool(checkpoint)) as runner:
             if checkpoint:
-                runner.restore(checkpoint)
+                runner.restore(checkpoint, saved_specs(directory.policy))
             del checkpoint  # with a replay buffer it is large, and may keep its file mapped
             done = runner.progress().steps
             if plan.run.steps < min(done, stored.run.steps):
