@@ -42,5 +42,5 @@ docking = Dynamics(
 if __name__ == "__main__":
     keelrl.check_env(docking)
     with tempfile.TemporaryDirectory() as folder:
-        run = keelrl.train("ppo", docking, steps=40_000, learning_rate=1e-3, out=folder)
+        run = keelrl.train("ppo", docking, steps=100_000, learning_rate=1e-3, out=folder)
     print(f"Mean return: {keelrl.evaluate(run.policy, docking).mean_return:.1f}")
