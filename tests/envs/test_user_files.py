@@ -1,6 +1,7 @@
 """Environments in a project of the user's, as the `keelrl` command meets them."""
 
 import json
+import shutil
 
 import pytest
 from processes import python
@@ -65,3 +66,23 @@ def test_a_script_that_trains_as_it_is_loaded_is_told_of_the_main_guard(tmp_path
     (tmp_path / "all.py").write_text("import keelrl\nkeelrl.train('pg', 'Typo')", encoding="utf-8")
     printed = run("keelrl.make_env('all.py:make')", tmp_path)
     assert "all.py was run only for its environment, but it starts training" in printed
+
+
+def test_a_file_outside_any_package_can_import_from_the_current_folder(project):
+    (project / "tasks").mkdir()
+    (project / "tasks/maze.py").write_text(MAZE.format("game.sizes"), encoding="utf-8")
+    assert run("print(keelrl.make_env('tasks/maze.py:Maze').obs_spec.n)", project) == "7"
+
+
+def test_a_file_that_loads_alone_sees_neither_its_package_nor_the_current_folder(project):
+    (project / "game/__init__.py").write_text("raise RuntimeError('no display')", encoding="utf-8")
+    (project / "logger").mkdir()  # of logs, and named for a package that is not installed
+    optional = "try:\n    import logger\n    logger.start()\nexcept ImportError:\n    pass\n"
+    (project / "game/maze.py").write_text(optional + MAZE.format("sizes"), encoding="utf-8")
+    assert run("print(keelrl.make_env('game/maze.py:Maze').obs_spec.n)", project) == "7"
+
+
+def test_a_second_package_of_one_name_is_not_taken_for_the_first(project):
+    shutil.copytree(project / "game", project / "fork/game")
+    code = "[keelrl.make_env(f'{top}/game/levels/relative.py:Maze') for top in ('.', 'fork')]"
+    assert "is in the package 'game', but here that name means" in run(code, project)

@@ -69,10 +69,22 @@ class Prepared(Counter):
 
 
 @pytest.mark.parametrize(
-    "source", [Prepared, lambda render_mode=None: Prepared(render_mode), "Prepared-v0", "Late-v0"]
+    "source",
+    [
+        Prepared,
+        lambda render_mode=None: Prepared(render_mode),
+        "Prepared-v0",
+        "Late-v0",
+        "Fixed-v0",
+    ],
 )
 def test_the_render_mode_is_passed_to_whatever_takes_it(source, tmp_path, monkeypatch):
-    for name, kind in {"Prepared-v0": Prepared, "Late-v0": Brightening}.items():
+    class Lenient(Brightening):
+        def __init__(self, length, render_mode=None):
+            super().__init__(length)
+
+    kinds = {"Prepared-v0": Prepared, "Late-v0": Brightening, "Fixed-v0": lambda: Lenient(3)}
+    for name, kind in kinds.items():
         monkeypatch.setitem(gymnasium.registry, name, EnvSpec(name, kind))
     keelrl.evaluate(untrained(Counter), source, episodes=1, video=tmp_path / "a.gif")
     assert [frame.mean() for frame in frames_of(tmp_path / "a.gif")] == [0, 50, 100, 150]

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from keelrl import _extras
 from keelrl._variables import variables_set
@@ -50,9 +51,7 @@ def filming(source: Any) -> Iterator[Camera]:
                     "The environment draws no pictures. A video needs a single Gymnasium "
                     f"environment with {_MODE!r} in its metadata['render_modes']."
                 )
-            # An id passes its arguments on to the class, which is known only now.
-            maker = type(_core(single)) if isinstance(source, Registered) else source
-            if is_recipe(source) and _takes_render_mode(maker):
+            if is_recipe(source) and _takes_render_mode(source):
                 stack.close()
                 single = source(render_mode=_MODE)
                 stack.callback(close_if_able, single)
@@ -68,6 +67,9 @@ def _core(env: Any) -> Any:
 
 
 def _takes_render_mode(factory: Callable[..., Any]) -> bool:
+    if isinstance(factory, Registered):
+        creator: Any = gymnasium.spec(factory.env_id).entry_point
+        factory = load_env_creator(creator) if isinstance(creator, str) else creator
     try:
         return "render_mode" in inspect.signature(factory).parameters
     except (TypeError, ValueError):  # native code need not say

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
 
-_VARIABLE = "ALE_ROMS_DIR"
+from keelrl._variables import variables_set
 
 
 @contextmanager
@@ -23,16 +23,8 @@ def within_reach(rom: str, cleanup: ExitStack) -> Iterator[None]:
         yield
         return
     shutil.copy(path, folder)
-    before = os.environ.get(_VARIABLE)
-    os.environ[_VARIABLE] = str(folder)
-    try:
-        with redirect_stdout(io.StringIO()):  # it announces the variable
-            yield
-    finally:
-        if before is None:
-            del os.environ[_VARIABLE]
-        else:
-            os.environ[_VARIABLE] = before
+    with variables_set({"ALE_ROMS_DIR": str(folder)}), redirect_stdout(io.StringIO()):
+        yield  # ale-py announces that variable on standard output
 
 
 def _plain_folder(cleanup: ExitStack) -> Path | None:

@@ -1,7 +1,9 @@
 """What a string names: a Gymnasium id, or an object or id in a file as `file.py:name`."""
 
 import importlib
+import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from keelrl import _extras
 from keelrl._names import FOR_ENV_ARGUMENTS, unknown_name
 from keelrl.envs import _atari
-from keelrl.envs._user_files import import_also_from, run_file
+from keelrl.envs._user_files import reach_module_in, run_file
 
 
 class UnknownSourceError(ValueError):
@@ -74,8 +76,8 @@ def _split(source: str) -> tuple[Path, str]:
 
 def _import_registering_module(module: str, source: str) -> None:
     top = module.partition(".")[0]
-    if Path(top).is_dir() or Path(f"{top}.py").is_file():
-        import_also_from(Path.cwd())  # as under `python -m keelrl`
+    if top and top not in sys.modules and not find_spec(top):
+        reach_module_in(Path.cwd(), top)  # as under `python -m keelrl`
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
