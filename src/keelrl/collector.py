@@ -101,7 +101,7 @@ class Collector(RolloutSource):
         self._rng = np.random.default_rng(derive_seed(self._seed, "actions"))
         self._open_returns = np.zeros(env.num_envs)
         self._lives = np.zeros(env.num_envs)  # 0 until a game's first step has told
-        self._has_seen_lives = False
+        self._has_seen_lives = self._is_mid_step = False
         self._obs = env.reset(seed=self._seed)
 
         shape = whole_number("rollout_steps", rollout_steps, at_least=1), env.num_envs
@@ -136,16 +136,23 @@ class Collector(RolloutSource):
         if self.env.load_state_dict(state.get("env")):
             self._obs = tree.copy(tree.from_leaves(self._obs, state["obs"]))
             self._open_returns[:] = state["open_returns"]
+            self._is_mid_step = False
         else:
-            self._obs = self.env.reset(seed=derive_seed(self._seed, f"resume at {self.steps}"))
-            self._open_returns[:] = self._lives[:] = 0
+            self._start_new_episodes()
         if "rng" in state:
             self._rng.bit_generator.state = state["rng"]
         else:  # the state is a cluster's
             self._rng = np.random.default_rng(derive_seed(self._seed, f"actions {self.steps}"))
 
+    def _start_new_episodes(self) -> None:
+        self._obs = self.env.reset(seed=derive_seed(self._seed, f"resume at {self.steps}"))
+        self._open_returns[:] = self._lives[:] = 0
+        self._is_mid_step = False
+
     @compiled_perceptrons()
     def _play(self, uniform: bool) -> tuple[Rollout, list[float]]:
+        if self._is_mid_step:  # Ctrl-C or an error: where the environments stand is not known
+            self._start_new_episodes()
         rollout = self._rollout
         if uniform:
             rollout.action[:] = self.env.action_spec.sample(rollout.reward.shape, rng=self._rng)
@@ -156,8 +163,9 @@ class Collector(RolloutSource):
             tree.put(rollout.obs, t, self._obs)
             if not uniform:
                 rollout.action[t], rollout.raw_action[t] = self.policy.explore(self._obs, self._rng)
+            self._is_mid_step = True
             step = self.env.step(rollout.action[t])
-            self._obs = step.obs
+            self._obs, self._is_mid_step = step.obs, False
             rollout.reward[t] = step.reward
             rollout.terminated[t] = step.terminated
             rollout.truncated[t] = step.truncated

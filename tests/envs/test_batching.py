@@ -192,15 +192,13 @@ def test_wrong_actions_are_refused_before_anything_moves(env_id, actions, error)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_step_that_only_some_environments_took_is_not_continued(kind):
-    env = batch(kind, [Counter, partial(Tampered, lambda *_: 1 / 0, at=3)])
+def test_a_step_that_only_some_environments_took_is_pointed_out(kind):
+    env = batch(kind, [Counter, partial(Tampered, lambda *_: 1 / 0, at=2)])
     env.reset()
     with pytest.raises(ZeroDivisionError):
-        [env.step([0, 0]) for _ in range(3)]
-    with pytest.raises(RuntimeError, match=r"cut short. Call reset\(\)"):
+        [env.step([0, 0]) for _ in range(2)]
+    with pytest.warns(RuntimeWarning, match="may have moved on unseen"):
         env.step([0, 0])
-    env.reset()
-    assert env.step([0, 0]).obs.tolist() == [[1], [1]]
 
 
 def test_stepping_needs_a_reset_and_an_open_environment():

@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toys import Counter, batch_of
+from toys import Counter, Tampered, batch_of
 
 from keelrl import make_env
 from keelrl.collector import Collector
@@ -24,6 +24,20 @@ def test_rollouts_hold_real_transitions_and_carry_on():
     assert first.truncated.ravel().tolist() == [0, 0, 1, 0]
     assert collector.collect().obs.ravel().tolist() == [1, 2, 0, 1]
     assert (collector.steps, collector.episodes, collector.mean_return) == (8, 2, 3)
+
+
+def test_after_ctrl_c_in_a_step_the_next_rollout_starts_new_episodes():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    collector = collector_of(
+        make_env(batch_of(Counter(), Tampered(interrupt, at=2)), num_envs=2), 3
+    )
+    with pytest.raises(KeyboardInterrupt):
+        collector.collect()
+    rollout = collector.collect()
+    assert rollout.obs[..., 0].T.tolist() == [[0, 1, 2]] * 2
+    assert (collector.episodes, collector.mean_return) == (2, 3)
 
 
 def test_the_mean_return_is_of_the_last_hundred_episodes():

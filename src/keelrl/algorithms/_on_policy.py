@@ -40,7 +40,7 @@ class OnPolicyAlgorithm(Algorithm[ConfigT, ActorCritic]):
         `progress` is the share of the run that lay before it, for `config.anneal`. Returns the
         losses and statistics of the last gradient step.
         """
-        if not isinstance(rollout, Rollout):
+        if not hasattr(rollout, "raw_action"):
             raise TypeError("update takes a rollout, as from Collector.collect.")
         self._anneal(progress)
         with compiled_perceptrons():

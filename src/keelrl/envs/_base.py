@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -28,6 +29,7 @@ class Env(ABC):
         self.action_spec = action_spec
         self.num_envs = num_envs
         self._steps_taken: int | None = None  # since the last reset; None before the first
+        self._is_out_of_step = False
         self._closed = False
         self._first = 0  # the index of the first environment, where this is a share of a batch
 
@@ -35,7 +37,7 @@ class Env(ABC):
         """Start new episodes everywhere. Without a seed, the random streams carry on."""
         self._require_open()
         seeds = None if seed is None else env_seeds(seed, self.num_envs)
-        self._steps_taken = 0
+        self._steps_taken, self._is_out_of_step = 0, False
         obs = self._reset(seeds)
         self._require_finite(obs, "obs")
         return obs
@@ -52,12 +54,19 @@ class Env(ABC):
         if found := _first_non_finite(actions, "actions"):
             name, env, value = found
             raise ValueError(f"{name} holds {value} for environment {env}. Give finite actions.")
+        if self._is_out_of_step:
+            self._is_out_of_step = False
+            warnings.warn(
+                "The last step was cut short, so some environments may have moved on unseen. "
+                "Do not learn from this one, or call reset() first.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         self._steps_taken += 1
         try:
             step = self._step(actions)
         except BaseException:
-            if self.num_envs > 1:  # some have moved on, and nobody has seen where to
-                self._steps_taken = None
+            self._is_out_of_step = self.num_envs > 1
             raise
         self._require_finite(step.final_obs, "obs")
         self._require_finite(step.obs, "obs")
