@@ -130,7 +130,12 @@ class Target(Generic[ModuleT]):
     @torch.no_grad()
     def follow(self, share: float) -> None:
         """Move this `share` of the way to the online weights. Buffers are copied whole."""
-        torch._foreach_lerp_(*self._weights, share)
+        target, online = self._weights
+        if target[0].device.type == "mps":  # which has no lerp in torch 2.0
+            torch._foreach_mul_(target, 1 - share)
+            torch._foreach_add_(target, online, alpha=share)
+        else:
+            torch._foreach_lerp_(target, online, share)
         for ours, theirs in self._buffers:
             ours.copy_(theirs)
 

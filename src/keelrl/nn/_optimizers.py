@@ -129,7 +129,7 @@ class Adam(Optimizer):
                 self._parameters, self._gradient_parts, means, squares, count, self.learning_rate
             )
             return
-        mean = self._moments["mean"].lerp_(gradient, 0.1)
+        mean = self._moments["mean"].mul_(0.9).add_(gradient, alpha=0.1)  # an old MPS has no lerp
         square = self._moments["square"].mul_(0.999).addcmul_(gradient, gradient, value=0.001)
         correction = math.sqrt(1 - 0.999**self.steps)
         torch.div(mean, torch.sqrt(square, out=gradient).add_(_EPSILON * correction), out=gradient)
