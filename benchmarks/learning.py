@@ -10,7 +10,7 @@ import tempfile
 from statistics import median
 
 import keelrl
-from keelrl.training._presets import FAMILIES, PRESETS
+from keelrl.training._presets import PRESETS
 
 # The most steps allowed, the score to reach, and RL Zoo's published single run.
 TARGETS = {
@@ -51,7 +51,7 @@ def main():
     print_setup()
     met = []
     for task in ((name, env) for name in arguments.algorithms for env in PRESETS[name]):
-        if task not in TARGETS and arguments.others and task[1] not in FAMILIES:
+        if task not in TARGETS and arguments.others and task[1] not in ("atari", "mujoco"):
             median_score(*task, SEEDS[:3])
         elif task in TARGETS and not arguments.others:
             (budget, target, zoo), (steps, score) = TARGETS[task], median_score(*task, SEEDS)

@@ -62,12 +62,10 @@ class User:
                 process.kill()
         account = f"{process.args} ended with {process.returncode}:\n{output}{errors}"
         expect(process.returncode == status, account)
-        warnings = [line for line in errors.splitlines() if "warning: " in line.lower()]
-        if self.numba_failure is not None and uses_kernels:
-            expect(len(warnings) == 1, f"Expected one warning. {account}")
-            expect(self.numba_failure in warnings[0], f"Expected the real reason. {account}")
-        else:
-            expect(not any("keelrl" in line for line in warnings), f"keelrl warned. {account}")
+        if (reason := self.numba_failure) is not None:  # otherwise a warning has been an error
+            warnings = [line for line in errors.splitlines() if "warning: " in line.lower()]
+            expect(len(warnings) == uses_kernels, f"Expected {uses_kernels:d} warnings. {account}")
+            expect(all(reason in line for line in warnings), f"Expected the real reason. {account}")
         return output
 
     def program(self, name: str, **options: bool) -> str:

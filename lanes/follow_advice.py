@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,10 @@ from pathlib import Path
 
 
 def keelrl(*arguments: object) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, "-m", "keelrl", *map(str, arguments)]
-    return subprocess.run(command, input="", capture_output=True, text=True, check=False)
+    """In the shell that the advice is then given to, since keelrl quotes for the one it is in."""
+    command = list(map(str, [sys.executable, "-m", "keelrl", *arguments]))
+    line = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
+    return subprocess.run(line, shell=True, input="", capture_output=True, text=True, check=False)
 
 
 assert version("numpy").startswith("2."), version("numpy")

@@ -17,7 +17,7 @@ h5py = pytest.importorskip("h5py")
 
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(
-    not SHARED.is_dir(), reason="the public datasets are not in ../shared/data"
+    not SHARED.is_dir(), reason=f"needs door-human-v2 and AgileRL's Pendulum file in {SHARED}"
 )
 
 

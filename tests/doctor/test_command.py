@@ -125,11 +125,12 @@ def test_installed_numpy_and_numba_raise_no_alarm():
     assert sum(module.checked == "loaded" for module in report.modules) > 10
 
 
-def test_import_brings_in_no_other_part_of_keelrl_and_no_native_package():
+def test_import_brings_in_no_other_layer_and_no_native_package():
     listing = "import sys, keelrl.doctor; print(*sys.modules)"
     modules = run(sys.executable, "-c", listing).split()
     assert not {"torch", "numpy", "numba"} & set(modules)
-    assert {name.split(".")[1] for name in modules if name.startswith("keelrl.")} == {"doctor"}
+    ours = {name.split(".")[1] for name in modules if name.startswith("keelrl.")}
+    assert ours == {"doctor", "_shell"}
 
 
 def test_static_checks_run_nothing_and_no_check_changes_anything(venv, tmp_path):

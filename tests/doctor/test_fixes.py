@@ -11,8 +11,8 @@ import pytest
 from doctor.building import calling, defining, problem, run, tool
 from doctor.scenarios import CHECK, SCENARIOS, WHAT, app_with_helper, app_with_torch, other_torch
 
+from keelrl._shell import Shell
 from keelrl.doctor import diagnose
-from keelrl.doctor._shell import Shell
 
 AFRESH = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
 REBUILD = [*AFRESH, "--no-build-isolation"]
@@ -255,7 +255,7 @@ def test_words_reach_a_posix_command_unchanged(word):
 @pytest.mark.parametrize(
     ("dialect", "expected"),
     [
-        ("powershell", r"& 'C:\it''s $x\python.exe' -m 'numpy<2' '50%'"),
+        ("powershell", r"""& 'C:\it''s $x\python.exe' -m "numpy<2" '50%'"""),
         ("cmd", r'''"C:\it's $x\python.exe" -m "numpy<2" "50"^%""'''),
         ("fish", r"'C:\\it\'s $x\\python.exe' -m 'numpy<2' 50%"),
     ],
@@ -278,4 +278,4 @@ def test_git_bash_is_given_path_in_its_own_form(monkeypatch):
 
 def test_powershell_is_kept_from_splitting_a_flag_at_a_dot():
     words = "cmake", "-DA=//server/torch-2.4", "-DB=20"
-    assert Shell("powershell").command(*words) == "cmake '-DA=//server/torch-2.4' -DB=20"
+    assert Shell("powershell").command(*words) == 'cmake "-DA=//server/torch-2.4" -DB=20'

@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from keelrl._figures import score_text
-from keelrl._quoting import command_line
+from keelrl._shell import command_line
 from keelrl.collector import RECENT_EPISODES
 from keelrl.training import Run
 

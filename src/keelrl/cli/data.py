@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from keelrl._figures import score_text
 from keelrl._names import unknown_name
-from keelrl._quoting import command_line
+from keelrl._shell import command_line
 from keelrl.cli._parser import Parser, number
 from keelrl.cli.eval import add_playing_options
 

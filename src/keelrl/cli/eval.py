@@ -50,6 +50,6 @@ def add_playing_options(parser: Parser, *, seed: int = 0) -> None:
         metavar="N",
         help="cut longer episodes (100000)",
     )
-    parser.add_argument("--env", metavar="ENV", help="another id or file.py:factory to play in")
+    parser.add_argument("--env", metavar="ENV", help="another id or file.py:name to play in")
     parser.add_argument("--device", default="cpu", metavar="NAME", help="(cpu)")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")

@@ -27,7 +27,7 @@ def _parser(argv: Sequence[str]) -> Parser:
     )
     parser.usage = "keelrl train ALGO ENV [options]"
     parser.add_argument("algorithm", metavar="ALGO", help=", ".join(ALGORITHMS))
-    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or file.py:factory")
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or file.py:name")
     parser.add_argument("--out", metavar="DIR", help="a new folder (default: one under runs)")
     parser.add_argument("--config", metavar="FILE", help="a TOML file of the settings below")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from keelrl._checks import whole_number
-from keelrl._quoting import command_line
+from keelrl._shell import command_line
 from keelrl.datasets._arrow import ArrowEpisodes
 from keelrl.datasets._failures import DatasetError, inside
 from keelrl.datasets._flat import FlatSource, is_flat

@@ -4,6 +4,7 @@ import re
 from operator import eq, ge, gt, le, lt
 from pathlib import Path
 
+from keelrl._shell import Shell
 from keelrl.doctor import _known, _libraries
 from keelrl.doctor._environment import Environment
 from keelrl.doctor._files import is_directory, names_in
@@ -11,7 +12,6 @@ from keelrl.doctor._package import Package, normalized
 from keelrl.doctor._platform import release
 from keelrl.doctor._report import Remedy
 from keelrl.doctor._search_paths import LIBRARY_PATHS, entries_in, separators_of
-from keelrl.doctor._shell import Shell
 
 _AFRESH = ("--force-reinstall", "--no-deps", "--no-cache-dir")
 _ADD_DLL_DIRECTORY = (

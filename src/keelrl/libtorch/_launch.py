@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from keelrl._shell import Shell
 from keelrl.doctor import Report, _libraries
 from keelrl.doctor._diagnose import diagnose_program
 from keelrl.doctor._files import is_file
@@ -20,7 +21,6 @@ from keelrl.doctor._formats import Binaries, Binary
 from keelrl.doctor._loaders import leaf
 from keelrl.doctor._platform import HOST
 from keelrl.doctor._search_paths import LIBRARY_PATHS, separators_of
-from keelrl.doctor._shell import Shell
 from keelrl.libtorch._installation import Libtorch, core_library, machine_of
 from keelrl.libtorch._loading import hazards, misfit_of
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from keelrl._quoting import install_command
+from keelrl._shell import install_command
 from keelrl.doctor import _libraries
 from keelrl.doctor._files import is_file, names_in
 from keelrl.doctor._loaders import leaf

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from keelrl._names import unknown_name
-from keelrl._quoting import install_command
+from keelrl._shell import install_command
 from keelrl.errors import CheckpointError
 from keelrl.records import Array
 

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from keelrl import _checkpoint
 from keelrl._checkpoint import NewerFormatError, State
 from keelrl._files import PARTIAL, explaining_write_failures
-from keelrl._quoting import command_line
+from keelrl._shell import command_line
 from keelrl.errors import CheckpointError
 
 _LOCK = ".lock"

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from keelrl._figures import score_text
-from keelrl._quoting import command_line
+from keelrl._shell import command_line
 from keelrl.datasets import DatasetInfo
 from keelrl.training._loops import Progress
 from keelrl.training._plan import Plan

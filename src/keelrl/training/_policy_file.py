@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from keelrl import _checkpoint
-from keelrl._quoting import command_line
+from keelrl._shell import command_line
 from keelrl.errors import CheckpointError
 from keelrl.nn import ActorCritic, Policy
 from keelrl.nn._encoders import Network

@@ -9,7 +9,6 @@ from keelrl.envs._atari import is_atari
 from keelrl.training._config_file import read_toml
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = read_toml(Path(__file__).with_name("presets.toml"))
-FAMILIES = ("atari", "mujoco")
 _SAME_TASK = {"CartPole-v0": "CartPole-v1"}
 
 

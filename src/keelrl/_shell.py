@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 _BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+", re.ASCII)
+_PLAIN_IN_QUOTES = re.compile('[^$`%"\u201c-\u201e]+')
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class Shell:
 
     def command(self, *words: str | Path) -> str:
         quoted = [self.quote(str(word)) for word in words]
-        if self.dialect == "powershell" and quoted[0].startswith("'"):
+        if self.dialect == "powershell" and quoted[0].startswith(("'", '"')):
             quoted.insert(0, "&")  # or PowerShell would take the program for a string
         return " ".join(quoted)
 
@@ -63,7 +64,8 @@ class Shell:
         if _BARE_ON_WINDOWS.fullmatch(word) and not is_split:
             return word
         if self.dialect == "powershell":
-            return _powershell_string(word)
+            # With no shell above us it is only a guess, so prefer what cmd reads too.
+            return f'"{word}"' if _PLAIN_IN_QUOTES.fullmatch(word) else _powershell_string(word)
         # Backslashes before a quote would escape it.
         return '"' + _cmd_escaped(re.sub(r'(\\+)(?="|$)', r"\1\1", word)) + '"'
 
@@ -71,6 +73,15 @@ class Shell:
         """MSYS keeps PATH in POSIX form, where the colon after a drive would split an entry."""
         quoted = self.quote(value)
         return f'"$(cygpath -up {quoted})"' if self.is_msys and variable == "PATH" else quoted
+
+
+def command_line(*words: object) -> str:
+    return Shell.detect().command(*map(str, words))
+
+
+def install_command(*requirements: str) -> str:
+    """The command that installs `requirements` for this very interpreter."""
+    return command_line(sys.executable, "-m", "pip", "install", *requirements)
 
 
 def _cmd_escaped(text: str) -> str:
