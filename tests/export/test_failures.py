@@ -107,9 +107,9 @@ def test_a_tie_does_not_excuse_the_choices_between():
     policy.actor[0].weight.zero_()
     policy.actor[0].bias.copy_(torch.tensor([100, 0, 100]))
     flat = FlatPolicy(policy)
-    check(flat, lambda arguments: np.full(len(arguments[0]), 2), probes(flat))
+    check(flat, lambda arguments: np.full(len(arguments[0]), 2, np.int64), probes(flat))
     with pytest.raises(ExportError, match="the action 1 where"):
-        check(flat, lambda arguments: np.full(len(arguments[0]), 1), probes(flat))
+        check(flat, lambda arguments: np.full(len(arguments[0]), 1, np.int64), probes(flat))
 
 
 @pytest.mark.parametrize(("low", "high"), [(-1e-5, 1e-5), (-1, 1), (1000, 1001)])
