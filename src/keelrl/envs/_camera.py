@@ -17,7 +17,7 @@ from keelrl._variables import variables_set
 from keelrl.envs._atari import AtariEnv, ColourTwin
 from keelrl.envs._base import Env
 from keelrl.envs._make import is_recipe, opened, resolve
-from keelrl.envs._serial import SerialEnv, close_if_able
+from keelrl.envs._serial import SerialEnv, close_if_able, unwrapped
 from keelrl.envs._sources import Registered
 from keelrl.errors import EnvError
 from keelrl.records import Array
@@ -56,14 +56,10 @@ def filming(source: Any) -> Iterator[Camera]:
                 single = source(render_mode=_MODE)
                 stack.callback(close_if_able, single)
             if getattr(single, "render_mode", None) != _MODE:
-                _core(single).render_mode = _MODE  # most read it only when they draw
-        _follow_the_body(_core(single))
+                unwrapped(single).render_mode = _MODE  # most read it only when they draw
+        _follow_the_body(unwrapped(single))
         drawn = _Drawn(single)
         yield Camera(drawn, drawn.frame, metadata.get("render_fps") or _USUAL_RATE)
-
-
-def _core(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
 
 
 def _takes_render_mode(factory: Callable[..., Any]) -> bool:
@@ -108,7 +104,7 @@ def _render(env: Any) -> Array:
     except gymnasium.error.DependencyNotInstalled as error:
         raise _extras.missing("video", "Drawing this environment") from error
     except Exception as error:
-        if not hasattr(_core(env), "mujoco_renderer"):
+        if not hasattr(unwrapped(env), "mujoco_renderer"):
             raise
         raise EnvError(
             f"MuJoCo cannot draw here ({error}). With no screen it needs EGL (libegl1 on Debian), "

@@ -17,7 +17,7 @@ from keelrl.envs._base import Env
 from keelrl.envs._classic import CLASSIC
 from keelrl.envs._compiled import CompiledEnv
 from keelrl.envs._dynamics import Dynamics
-from keelrl.envs._serial import SerialEnv, close_if_able
+from keelrl.envs._serial import SerialEnv, close_if_able, unwrapped
 from keelrl.envs._vector import VectorAdapter
 
 BACKENDS = ("auto", "compiled", "gymnasium")
@@ -217,7 +217,7 @@ def _make_more(
     envs = []
     for _ in range(count):
         env = factory()
-        if getattr(env, "unwrapped", env) is getattr(first, "unwrapped", first):
+        if unwrapped(env) is unwrapped(first):
             raise ValueError("The factory returned one environment twice. Build one on each call.")
         on_failure.callback(close_if_able, env)
         envs.append(env)

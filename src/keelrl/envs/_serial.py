@@ -125,6 +125,10 @@ def close_if_able(env: Any) -> None:
         env.close()
 
 
+def unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
 def _specs_of(env: Any) -> tuple[Any, Any]:
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
