@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from manual import code_blocks
 from processes import ROOT, output_of
 
 PAGES = [
@@ -32,7 +33,7 @@ def test_the_code_in_a_page_runs(page, tmp_path, monkeypatch):
     if page in NEEDS:
         pytest.importorskip(NEEDS[page])
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"(?ms)^```python\n(.*?)^```", text_of(ROOT / page))
+    blocks = code_blocks(page)
     assert blocks
     exec(compile("\n".join(blocks), page, "exec"), {"__name__": "manual"})
 

@@ -3,7 +3,6 @@
 import _ssl
 import json
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 from doctor.building import calling, causes, problem, run
 from doctor.scenarios import WHAT, app_with_helper, app_with_torch, other_torch
-from processes import ROOT
+from manual import code_blocks
 
 import keelrl
 from keelrl.cli import main
@@ -57,8 +56,7 @@ def test_the_manuals_example_prints_the_cause_and_the_fix(make_site, monkeypatch
     site = make_site("linux")
     (site.package("torchrl", "0.2.0") / "_torchrl.so").touch()
     monkeypatch.setenv("PYTHONPATH", str(site.path))  # ahead of any that is really installed
-    page = (ROOT / "docs/doctor.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"(?ms)^```python\n(.*?)^```", page)
+    (example,) = code_blocks("docs/doctor.md")
     exec(example, {})
     summary, fix = capsys.readouterr().out.splitlines()
     assert (summary, fix.split()[-1]) == ("_torchrl.so is empty.", "torchrl==0.2.0")

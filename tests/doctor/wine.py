@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 from doctor.building import run
+from processes import ROOT
 
-MAKE_PYTHON = Path(__file__).parents[2] / "lanes/wine/make-python"
+MAKE_PYTHON = ROOT / "lanes/wine/make-python"
 PACKAGES = ("pefile", "pyelftools", "macholib", "tomli-w")
 
 

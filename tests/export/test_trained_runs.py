@@ -1,9 +1,8 @@
 """Runs of every algorithm, from training to an exported file."""
 
-import re
-
 import pytest
 from export.exported import SUFFIXES, assert_acts_alike, load, require
+from manual import code_blocks
 from processes import ROOT
 
 import keelrl
@@ -35,11 +34,10 @@ def test_the_manuals_code_runs_and_its_json_is_what_is_written(tmp_path, monkeyp
     for suffix in SUFFIXES:
         require(suffix)
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
     names = {}
-    exec("\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page)), names)
+    exec("\n".join(code_blocks("docs/export.md")), names)
     assert names["by_onnx"].tolist() == names["by_pt2"].tolist()
     assert names["by_onnx"].tolist() == names["policy"].act(names["obs"]).tolist()
     written = "".join((tmp_path / "policy.onnx.json").read_text(encoding="utf-8").split())
-    (shown,) = re.findall(r"(?ms)^```json\n(.*?)^```", page)
+    (shown,) = code_blocks("docs/export.md", "json")
     assert "".join(shown.split()) in written

@@ -1,6 +1,5 @@
 """The examples and other programs, built against the installed torch and run."""
 
-import re
 import shlex
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from doctor.building import run, tool
+from manual import code_blocks
 from processes import ROOT
 
 import keelrl
@@ -64,8 +64,7 @@ def assert_acts_as_python(program, cartpole):
 def test_the_manuals_first_example_as_it_is_written():
     tool("g++")
     shutil.copytree(ROOT / "examples/cpp", "examples/cpp")
-    page = (ROOT / "docs/libtorch.md").read_text(encoding="utf-8")
-    example = re.search(r"(?ms)^```sh\n(.*?)^```", page)[1]
+    example = code_blocks("docs/libtorch.md", "sh")[0]
     script = f'keelrl() {{ "$0" -m keelrl "$@"; }}\n{example}'
     assert run("sh", "-ec", script, sys.executable).splitlines()[-1] == "1"
 
