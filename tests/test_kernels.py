@@ -4,7 +4,9 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from natively import run_natively
 from processes import output_of, python
 
 import keelrl
@@ -108,3 +110,48 @@ def test_a_damaged_cache_is_no_obstacle(tmp_path):
     (index,) = tmp_path.rglob("*.nbi")
     index.write_bytes(b"")
     assert output_of("-c", script, NUMBA_CACHE_DIR=tmp_path).strip() == "[1.]"
+
+
+def add_to_column(table, amount, column, total):
+    if column >= table.shape[1]:
+        raise IndexError
+    for row in range(len(table)):
+        table[row, column] += amount
+        total[()] += table[row, column]
+    return 7 if total[()] > 10 else 0
+
+
+def refuse():
+    raise LookupError("refused")
+
+
+@pytest.mark.parametrize("run", [run_natively, kernels.BoundCall.__call__])
+def test_a_bound_call_runs_and_fails_alike_from_python_and_by_its_address(run):
+    compiled = kernels.Compiled(add_to_column)
+    table, total = np.zeros((4, 3), np.float32), np.zeros(())
+    call = compiled.bind(table[::2], 2.5, 1, total, fail=refuse)
+    assert not table.any()
+    run(call)
+    assert (table[:, 1].tolist(), table.sum(), total) == ([2.5, 0, 2.5, 0], 5, 5)
+    with pytest.raises(LookupError, match="refused"):
+        run(call)
+    with pytest.raises(RuntimeError, match="add_to_column failed"):
+        run(compiled.bind(table[::2], 2.5, 3, total))
+
+
+def nothing_to_do(count):
+    return count
+
+
+def test_binding_loads_from_the_cache_and_survives_its_damage(tmp_path, monkeypatch):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    for _ in range(2):
+        run_natively(kernels.Compiled(nothing_to_do).bind(0))
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(b"")
+    compiled = kernels.Compiled(nothing_to_do)
+    run_natively(compiled.bind(0))
+    with pytest.raises(TypeError, match="must return an int64"):
+        compiled.bind(0.5)
+    with pytest.raises(TypeError, match="Only arrays, ints and floats"):
+        compiled.bind(np.int64(0))

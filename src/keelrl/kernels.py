@@ -7,9 +7,9 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pickle import UnpicklingError
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from keelrl._elf import truncated_library
 from keelrl._names import unknown_name
@@ -17,6 +17,7 @@ from keelrl._names import unknown_name
 __all__ = ["backend"]
 
 _CHOICES = ("auto", "numba", "numpy")
+_CACHE_FAILURES = (OSError, EOFError, UnpicklingError)  # a full disk or a damaged file
 _probing = threading.Lock()
 _warned = False
 
@@ -82,6 +83,43 @@ def _describe(error: BaseException) -> str:
     return "; from ".join(" ".join(f"{type(e).__name__}: {e}".split()) for e in chain)
 
 
+class BoundCall:
+    """A compiled function with its arguments fixed, which machine code can call without Python.
+
+    Attributes:
+        address: Of `int32 f(int64* status, void** exception, *words)`, which is Numba's own
+            convention. It has failed if it returns anything but 0 or leaves a status other than 0.
+        words: The arguments, one machine word each. A float is passed as a double.
+        fail: Raises the error that a failure stands for.
+    """
+
+    __slots__ = ("_arguments", "_code", "address", "fail", "words")
+
+    def __init__(self, code: Any, arguments: tuple[Any, ...], fail: Callable[[], NoReturn]) -> None:
+        self._code, self._arguments = code, arguments  # what the addresses point to must live on
+        self.address: int = code.library.get_pointer_to_function(code.fndesc.llvm_func_name)
+        self.words = [word for argument in arguments for word in _words(argument)]
+        self.fail = fail
+
+    def __call__(self) -> None:
+        try:
+            status = self._code.entry_point(*self._arguments)
+        except Exception:
+            self.fail()
+        if status:
+            self.fail()
+
+
+def _words(argument: Any) -> list[int | float]:
+    if type(argument) in (int, float):
+        return [argument]
+    if not hasattr(argument, "strides") or not hasattr(argument, "ctypes"):
+        raise TypeError(f"Only arrays, ints and floats can be bound, but got {argument!r}.")
+    # With no owner, compiled code counts no references to it.
+    head = [0, 0, argument.size, argument.itemsize, argument.ctypes.data]
+    return [*head, *argument.shape, *argument.strides]
+
+
 class Compiled:
     """A function that Numba compiles on its first call, caching the machine code on disk.
 
@@ -98,9 +136,27 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         try:
             return self._dispatcher(*arguments)
-        except (OSError, EOFError, UnpicklingError):  # a full disk or a damaged cache file
+        except _CACHE_FAILURES:
             self._dispatcher = self._jit(cache=False)
             return self._dispatcher(*arguments)
+
+    def bind(self, *arguments: Any, fail: Callable[[], NoReturn] | None = None) -> BoundCall:
+        """Compile for these arrays, ints and floats, without running. It must return a status."""
+        import numba
+
+        types = tuple(numba.typeof(argument) for argument in arguments)
+        try:
+            self._dispatcher.compile(types)
+        except _CACHE_FAILURES:
+            self._dispatcher = self._jit(cache=False)
+            self._dispatcher.compile(types)
+        code = self._dispatcher.overloads[types]
+        if (returned := numba.types.unliteral(code.signature.return_type)) != numba.int64:
+            raise TypeError(f"{self._function.__name__} must return an int64, not {returned}.")
+        return BoundCall(code, arguments, fail or self._fail)
+
+    def _fail(self) -> NoReturn:
+        raise RuntimeError(f"The compiled function {self._function.__name__} failed.")
 
     def _jit(self, *, cache: bool) -> Any:
         import numba
@@ -113,11 +169,12 @@ class Kernel:
 
     def __init__(self, loop: Callable[..., Any], twin: Callable[..., Any]) -> None:
         self._loop, self._twin = loop, twin
-        self._compiled: Compiled | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         if backend() == "numpy":
             return self._twin(*arguments)
-        if self._compiled is None:
-            self._compiled = Compiled(self._loop)
-        return self._compiled(*arguments)
+        return self.compiled(*arguments)
+
+    @cached_property
+    def compiled(self) -> Compiled:
+        return Compiled(self._loop)
