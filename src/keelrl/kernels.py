@@ -93,10 +93,13 @@ class BoundCall:
         fail: Raises the error that a failure stands for.
     """
 
-    __slots__ = ("_arguments", "_code", "address", "fail", "words")
+    __slots__ = ("_arguments", "_code", "_kept", "address", "fail", "words")
 
-    def __init__(self, code: Any, arguments: tuple[Any, ...], fail: Callable[[], NoReturn]) -> None:
-        self._code, self._arguments = code, arguments  # what the addresses point to must live on
+    def __init__(
+        self, code: Any, arguments: tuple[Any, ...], fail: Callable[[], NoReturn], keep: object
+    ) -> None:
+        # What the addresses point to must live on.
+        self._code, self._arguments, self._kept = code, arguments, keep
         self.address: int = code.library.get_pointer_to_function(code.fndesc.llvm_func_name)
         self.words = [word for argument in arguments for word in _words(argument)]
         self.fail = fail
@@ -140,8 +143,13 @@ class Compiled:
             self._dispatcher = self._jit(cache=False)
             return self._dispatcher(*arguments)
 
-    def bind(self, *arguments: Any, fail: Callable[[], NoReturn] | None = None) -> BoundCall:
-        """Compile for these arrays, ints and floats, without running. It must return a status."""
+    def bind(
+        self, *arguments: Any, fail: Callable[[], NoReturn] | None = None, keep: object = None
+    ) -> BoundCall:
+        """Compile for these arrays, ints and floats, without running. It must return a status.
+
+        `keep` is the owner of any memory whose address is passed as an int.
+        """
         import numba
 
         types = tuple(numba.typeof(argument) for argument in arguments)
@@ -153,7 +161,7 @@ class Compiled:
         code = self._dispatcher.overloads[types]
         if (returned := numba.types.unliteral(code.signature.return_type)) != numba.int64:
             raise TypeError(f"{self._function.__name__} must return an int64, not {returned}.")
-        return BoundCall(code, arguments, fail or self._fail)
+        return BoundCall(code, arguments, fail or self._fail, keep)
 
     def _fail(self) -> NoReturn:
         raise RuntimeError(f"The compiled function {self._function.__name__} failed.")
