@@ -99,9 +99,9 @@ def test_an_install_that_cannot_be_written_is_compiled_once(tmp_path):
     def run():
         return output_of("-c", USE_KERNELS, PYTHONPATH=package.parent, NUMBA_DEBUG_CACHE=1, **home)
 
-    assert run().count("data saved") == 3
+    assert run().count("data saved") == 2
     warm = run()
-    assert (warm.count("data saved"), warm.count("data loaded")) == (0, 3)
+    assert (warm.count("data saved"), warm.count("data loaded")) == (0, 2)
 
 
 def test_a_damaged_cache_is_no_obstacle(tmp_path):

@@ -1,7 +1,7 @@
-"""A batch of environments that runs a `Dynamics` in compiled loops."""
+"""A batch of environments that runs a `Dynamics` in a compiled loop."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from keelrl.envs._base import Env
 from keelrl.envs._dynamics import Dynamics
 from keelrl.errors import EnvError
 from keelrl.records import Array, Step
-from keelrl.specs import as_spec
+from keelrl.specs import Box, as_spec
 
 _NEVER = np.iinfo(np.int64).max
 
 
 class CompiledEnv(Env):
-    """Without Numba the same loops run as ordinary Python, slowly but with the same results."""
+    """Without Numba the same loop runs as ordinary Python, slowly but with the same results."""
+
+    obs_spec: Box
 
     def __init__(self, dynamics: Dynamics, num_envs: int, info_keys: Sequence[str]) -> None:
         super().__init__(as_spec(dynamics.obs_spec), as_spec(dynamics.action_spec), num_envs)
@@ -30,18 +32,20 @@ class CompiledEnv(Env):
         self._counters = self._streams(env_seeds(None, num_envs))
 
         observe = dynamics.observe or _observe_state
-        loops = _loops.bind(reset=dynamics.reset, step=dynamics.step, observe=observe)
-        self._reset_where: Callable[..., None]
-        self._step_all: Callable[..., None]
+        loop = _loops.bind(reset=dynamics.reset, step=dynamics.step, observe=observe)
+        self._loop: Callable[..., int]
         if kernels.backend() == "numba":
             from keelrl.envs._jit import compile_loop, explaining_failures
 
-            self._reset_where, self._step_all = map(compile_loop, loops)
+            self._loop = compile_loop(loop)
             with explaining_failures():
                 self._compile_now()
         else:
-            # The random streams overflow on purpose.
-            self._reset_where, self._step_all = (np.errstate(over="ignore")(f) for f in loops)
+            self._loop = np.errstate(over="ignore")(loop)  # the random streams overflow on purpose
+
+    @property
+    def is_compiled(self) -> bool:
+        return isinstance(self._loop, kernels.Compiled)
 
     def state_dict(self) -> dict[str, Any]:
         arrays = {name: array.copy() for name, array in self._arrays().items()}
@@ -69,19 +73,46 @@ class CompiledEnv(Env):
     def _reset(self, seeds: list[int] | None) -> Array:
         if seeds is not None:
             self._counters[:] = self._streams(seeds)
-        obs: Array = self.obs_spec.zeros(self.num_envs)
-        everywhere = np.ones(self.num_envs, np.bool_)
-        try:
-            self._reset_where(self._states, self._elapsed, self._counters, everywhere, obs)
-        except IndexError as error:
-            raise self._index_fault() from error
+        step = self._empty_step(self.num_envs)
+        step.terminated[:] = True
+        self._advance(self.action_spec.zeros((0,)), step)
+        obs: Array = step.obs
         return obs
 
     def _step(self, actions: Array) -> Step:
+        step = self._empty_step(self.num_envs)
+        # A copy has one layout, so nothing is compiled twice, and `step` may write to it.
+        self._advance(np.array(actions, order="C"), step)
+        for key in self._info_keys:  # as for any environment that does not report it
+            step.info[key] = np.zeros(self.num_envs)
+        return step
+
+    def _bind_step(
+        self, actions: Array, step: Step, fail: Callable[[], NoReturn]
+    ) -> kernels.BoundCall:
+        """A call that fills `step`. It checks nothing, and does not count in `_steps_taken`."""
+        assert isinstance(self._loop, kernels.Compiled)
+        return self._loop.bind(*self._arguments(self._states, actions, step), fail=fail)
+
+    def _advance(self, actions: Array, step: Step) -> None:
         try:
-            return self._advance(self._states, actions)
+            self._loop(*self._arguments(self._states, actions, step))
         except IndexError as error:
             raise self._index_fault() from error
+
+    def _arguments(self, states: Array, actions: Array, step: Step) -> tuple[Any, ...]:
+        outcome = step.obs, step.reward, step.terminated, step.truncated, step.final_obs
+        return states, self._elapsed, self._counters, self._max_steps, actions, *outcome
+
+    def _empty_step(self, count: int) -> Step:
+        shape, dtype = (count, *self.obs_spec.shape), self.obs_spec.dtype
+        return Step(
+            obs=np.empty(shape, dtype),
+            reward=np.empty(count, np.float32),
+            terminated=np.empty(count, np.bool_),
+            truncated=np.empty(count, np.bool_),
+            final_obs=np.empty(shape, dtype),
+        )
 
     def _index_fault(self) -> EnvError:
         return self._fault(
@@ -91,27 +122,10 @@ class CompiledEnv(Env):
             "With KEELRL_KERNELS=numpy the traceback has the line.",
         )
 
-    def _advance(self, states: Array, actions: Array) -> Step:
-        count = len(states)
-        final_obs = self.obs_spec.zeros((count,))
-        reward, terminated = np.empty(count, np.float32), np.empty(count, np.bool_)
-        # A copy has one layout, so nothing is compiled twice, and `step` may write to it.
-        actions = np.array(actions, order="C")
-        self._step_all(states, self._counters, actions, final_obs, reward, terminated)
-        self._elapsed[:count] += 1
-        truncated = self._elapsed[:count] >= self._max_steps
-        obs = final_obs.copy()
-        self._reset_where(states, self._elapsed, self._counters, terminated | truncated, obs)
-        step = Step(
-            obs=obs, reward=reward, terminated=terminated, truncated=truncated, final_obs=final_obs
-        )
-        for key in self._info_keys:  # as for any environment that does not report it
-            step.info[key] = np.zeros(count)
-        return step
-
     def _compile_now(self) -> None:
         """Step no environments at all, so that a function Numba refuses is reported here."""
-        self._advance(self._states[:0], self.action_spec.zeros((0,)))
+        actions = self.action_spec.zeros((0,))
+        self._loop(*self._arguments(self._states[:0], actions, self._empty_step(0)))
 
 
 def _observe_state(state: Array, obs: Array) -> None:

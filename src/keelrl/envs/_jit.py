@@ -21,11 +21,11 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.errors import NumbaError
-from numba.extending import intrinsic, is_jitted, overload_method
+from numba.extending import is_jitted, overload_method
 
 from keelrl import __version__
+from keelrl.envs import _intrinsics, _loops
 from keelrl.envs._dynamics import Random
-from keelrl.envs._loops import borrowed
 from keelrl.kernels import Compiled
 
 _KNOWN_TO_NUMBA = {"numpy", "numba", *sys.stdlib_module_names}
@@ -42,6 +42,11 @@ _SHOWN_WHOLE_BY_REPR = (
     np.ufunc,
 )
 _RANDOM_METHODS = (Random.random, Random.uniform, Random.normal, Random.integers)
+_INTRINSICS: dict[object, Any] = {
+    _loops.borrowed: _intrinsics.borrowed,
+    _loops.clear: _intrinsics.clear,
+    _loops.copy: _intrinsics.copy,
+}
 _compiled: dict[str, Compiled] = {}
 
 
@@ -120,8 +125,8 @@ class _Snapshot:
 
     def freeze(self, value: Any, attributes: tuple[str, ...]) -> Any:
         """What compiled code gets in place of `value`, whose user reads `attributes`."""
-        if value is borrowed:
-            return _borrowed
+        if isinstance(value, FunctionType) and value in _INTRINSICS:
+            return _INTRINSICS[value]
         if is_jitted(value):
             value = value.py_func
         if isinstance(value, (FunctionType, ModuleType)) and not _known_to_numba(value):
@@ -178,18 +183,6 @@ def _names_used(code: CodeType, *operations: str) -> tuple[str, ...]:
         if isinstance(constant, CodeType):
             names.update(_names_used(constant, *operations))
     return tuple(sorted(names))
-
-
-@intrinsic
-def _borrowed(_typing_context: Any, array: Any) -> Any:
-    """Safe in our loops, whose caller keeps every array alive until they return."""
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        view = context.make_array(array)(context, builder, value=arguments[0])
-        view.meminfo = view.meminfo.type(None)
-        return view._getvalue()
-
-    return array(array), generate
 
 
 def _register(method: Callable[..., Any]) -> None:

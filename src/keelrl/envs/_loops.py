@@ -1,6 +1,6 @@
-"""The loops that run one environment's functions over a batch.
+"""The loop that runs one environment's functions over a batch.
 
-They reach those functions as globals, which `bind` supplies, and not through a closure or an
+It reaches those functions as globals, which `bind` supplies, and not through a closure or an
 argument: Numba's cache never hits for either of those.
 """
 
@@ -15,10 +15,9 @@ step: Callable[..., tuple[float, bool]]
 observe: Callable[..., None]
 
 
-def bind(**functions: Callable[..., object]) -> list[FunctionType]:
-    """Copies of `reset_where` and `step_all` that call the given reset, step and observe."""
-    namespace = {**globals(), **functions}
-    return [FunctionType(loop.__code__, namespace) for loop in (reset_where, step_all)]
+def bind(**functions: Callable[..., object]) -> FunctionType:
+    """A copy of `step_and_reset` that calls the given reset, step and observe."""
+    return FunctionType(step_and_reset.__code__, {**globals(), **functions})
 
 
 def borrowed(array: Array) -> Array:
@@ -26,23 +25,44 @@ def borrowed(array: Array) -> Array:
     return array
 
 
-def reset_where(states: Array, elapsed: Array, counters: Array, mask: Array, obs: Array) -> None:
-    states, counters, obs = borrowed(states), borrowed(counters), borrowed(obs)
-    for env in range(len(states)):
-        if mask[env]:
-            states[env] = 0
-            elapsed[env] = 0
-            obs[env] = 0
-            reset(states[env], Random(counters, env))  # noqa: F821
-            observe(states[env], obs[env])  # noqa: F821
+def clear(array: Array) -> None:
+    """Compiled, this and `copy` are one call to C. Numba's own assignment is slow to compile."""
+    array[...] = 0
 
 
-def step_all(
-    states: Array, counters: Array, actions: Array, obs: Array, reward: Array, terminated: Array
-) -> None:
-    states, counters = borrowed(states), borrowed(counters)
-    actions, obs = borrowed(actions), borrowed(obs)
-    for env in range(len(states)):
+def copy(target: Array, source: Array) -> None:
+    target[...] = source
+
+
+def step_and_reset(
+    states: Array,
+    elapsed: Array,
+    counters: Array,
+    max_steps: int,
+    actions: Array,
+    obs: Array,
+    reward: Array,
+    terminated: Array,
+    truncated: Array,
+    final_obs: Array,
+) -> int:
+    """Given no actions, it only resets the environments that are already marked as ended."""
+    states, counters, actions = borrowed(states), borrowed(counters), borrowed(actions)
+    obs, final_obs = borrowed(obs), borrowed(final_obs)
+    clear(final_obs)
+    for env in range(len(actions)):
         rng = Random(counters, env)
         reward[env], terminated[env] = step(states[env], actions[env], rng)  # noqa: F821
-        observe(states[env], obs[env])  # noqa: F821
+        observe(states[env], final_obs[env])  # noqa: F821
+        elapsed[env] += 1
+        truncated[env] = elapsed[env] >= max_steps
+    copy(obs, final_obs)
+    for env in range(len(states)):
+        if terminated[env] | truncated[env]:
+            state, first_obs = states[env], obs[env]
+            elapsed[env] = 0
+            clear(state)
+            clear(first_obs)
+            reset(state, Random(counters, env))  # noqa: F821
+            observe(state, first_obs)  # noqa: F821
+    return 0
