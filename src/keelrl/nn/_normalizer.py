@@ -1,11 +1,16 @@
 """Running statistics, kept as buffers so that they are saved and exported with a policy."""
 
+import math
+from typing import NoReturn
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from keelrl.kernels import BoundCall, Kernel
 from keelrl.nn._torch import to_array
+from keelrl.records import Array
 
 _LEAST_STD = 1e-4
 _LIMIT = 10.0
@@ -31,21 +36,95 @@ class Normalizer(nn.Module):
 
     def update(self, batch: ArrayLike) -> None:
         """Take in `[..., *shape]` values, merging the variances as Chan et al. (1979) do."""
-        values = np.asarray(batch, np.float64)
+        is_single = getattr(batch, "dtype", None) == np.float32  # which the loop widens itself
+        values = np.asarray(batch, np.float32 if is_single else np.float64, order="C")
+        rows = self._rows(values)
+        buffers = self.mean, self.mean_residue, self.std
+        moments = [np.asarray(to_array(buffer), np.float32).reshape(-1) for buffer in buffers]
+        count = np.array([int(self.count)], np.int64)
+        if _merge(rows, *moments, count, np.empty((2, rows.shape[1]))):
+            self._refuse(values)
+        if values.size:
+            for buffer, moment in zip(buffers, moments, strict=True):
+                buffer.copy_(torch.from_numpy(moment).view(buffer.shape))
+            self.count.fill_(int(count[0]))
+
+    def _bind_update(self, values: Array) -> BoundCall:
+        """`update(values)`, written straight into the buffers: bind again if they are replaced."""
+        buffers = self.mean, self.mean_residue, self.std, self.count
+        if not values.flags.c_contiguous or self.mean.dtype != torch.float32:
+            raise ValueError("Only contiguous values and float32 statistics can be bound.")
+        rows = self._rows(values)
+        return _merge.compiled.bind(
+            rows,
+            *(buffer.view(-1).numpy() for buffer in buffers),
+            np.empty((2, rows.shape[1])),
+            fail=lambda: self._refuse(values),
+        )
+
+    def _rows(self, values: Array) -> Array:
         shape = tuple(self.mean.shape)
-        if values.shape[values.ndim - len(shape) :] != shape or not np.isfinite(values).all():
-            raise ValueError(f"Expected finite values ending in shape {shape}; got {values.shape}.")
-        if not values.size:
-            return
-        values = values.reshape(-1, *shape)
-        new = len(values) / (len(values) + int(self.count))
-        old_mean = to_array(self.mean).astype(np.float64) + to_array(self.mean_residue)
-        old_std = to_array(self.std).astype(np.float64)
-        shift = values.mean(0) - old_mean
-        variance = (1 - new) * old_std**2 + new * values.var(0) + new * (1 - new) * shift**2
-        std = np.maximum(np.sqrt(variance), _LEAST_STD)
-        mean = old_mean + new * shift
-        residue = mean - mean.astype(np.float32)
-        for buffer, value in ((self.mean, mean), (self.mean_residue, residue), (self.std, std)):
-            buffer.copy_(torch.from_numpy(np.asarray(value, np.float32)))
-        self.count += len(values)
+        if values.shape[values.ndim - len(shape) :] != shape:
+            self._refuse(values)
+        return values.reshape(values.size // max(math.prod(shape), 1), math.prod(shape))
+
+    def _refuse(self, values: Array) -> NoReturn:
+        shape = tuple(self.mean.shape)
+        raise ValueError(f"Expected finite values ending in shape {shape}; got {values.shape}.")
+
+
+def _merge_loop(
+    rows: Array, mean: Array, residue: Array, std: Array, count: Array, sums: Array
+) -> int:
+    """Returns 1, and changes nothing, if a value is not finite. `sums` is `[2, column]` scratch."""
+    size, width = rows.shape
+    if not size:
+        return 0
+    for column in range(width):
+        sums[0, column] = sums[1, column] = 0.0
+    is_finite = True
+    for row in range(size):
+        for column in range(width):
+            is_finite &= math.isfinite(rows[row, column])
+            sums[0, column] += rows[row, column]
+    if not is_finite:
+        return 1
+    for column in range(width):
+        sums[0, column] /= size
+    for row in range(size):
+        for column in range(width):
+            deviation = rows[row, column] - sums[0, column]
+            sums[1, column] += deviation * deviation
+    new = size / (size + count[0])
+    for column in range(width):
+        old_mean, old_std = np.float64(mean[column]) + residue[column], np.float64(std[column])
+        shift = sums[0, column] - old_mean
+        variance = (1 - new) * (old_std * old_std) + new * (sums[1, column] / size)
+        spread = math.sqrt(variance + new * (1 - new) * (shift * shift))
+        std[column] = _LEAST_STD if spread < _LEAST_STD else spread
+        mean[column] = merged = old_mean + new * shift
+        residue[column] = merged - mean[column]
+    count[0] += size
+    return 0
+
+
+def _merge_twin(
+    rows: Array, mean: Array, residue: Array, std: Array, count: Array, _sums: Array
+) -> int:
+    if not len(rows):
+        return 0
+    if not np.isfinite(rows).all():
+        return 1
+    rows = np.asarray(rows, np.float64)
+    new = len(rows) / (len(rows) + int(count[0]))
+    old_mean, old_std = mean.astype(np.float64) + residue, std.astype(np.float64)
+    shift = rows.mean(0) - old_mean
+    variance = (1 - new) * old_std**2 + new * rows.var(0) + new * (1 - new) * shift**2
+    std[:] = np.maximum(np.sqrt(variance), _LEAST_STD)
+    mean[:] = merged = old_mean + new * shift
+    residue[:] = merged - mean
+    count += len(rows)
+    return 0
+
+
+_merge = Kernel(_merge_loop, _merge_twin)
