@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -287,17 +287,26 @@ class ReplayBuffer:
             self._picker.append(staging)
 
     def _sample(self, count: int, length: int | None) -> Batch:
-        count = whole_number("batch_size", count, at_least=1)
-        if count * (length or 1) > _LARGEST_BATCH:
-            raise ValueError(f"A batch can hold {_LARGEST_BATCH:,} transitions. Ask for fewer.")
+        count = checked_batch_size(count, length or 1)
         with self._lock:
             if not self._storage.transitions:
-                raise ValueError("The replay buffer is empty. Add a step before sampling.")
+                refuse_empty()
             slots = self._picker.pick(count, length or 1)
             n_step = min(self.n_step, self._storage.ring)
             batch = self._storage.read(slots, length, n_step, self.gamma)
             self._picker.weigh(slots, batch.weight)
         return batch
+
+
+def checked_batch_size(count: int, length: int) -> int:
+    count = whole_number("batch_size", count, at_least=1)
+    if count * length > _LARGEST_BATCH:
+        raise ValueError(f"A batch can hold {_LARGEST_BATCH:,} transitions. Ask for fewer.")
+    return count
+
+
+def refuse_empty() -> NoReturn:
+    raise ValueError("The replay buffer is empty. Add a step before sampling.")
 
 
 def _on_host(values: Any) -> Array:

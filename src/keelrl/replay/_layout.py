@@ -25,6 +25,11 @@ EMPTY, STEP, TERMINAL = 0, 1, 2
 STATUS, TERMINATED, TRUNCATED, REWARD, HEADER = 0, 1, 2, 4, 8
 # What writing finds in the staged steps.
 SOUND, NOT_FINITE, NOT_SLIDING = 0, 1, 2
+# A storage's tally: its transitions, and then the last fault's kind, step and row of its table.
+TRANSITIONS, FAULT = 0, 1
+ROUNDS_OF_REJECTION = 8
+EPSILON = 1e-6  # added to every priority
+LARGEST_WEIGHT = 1e280  # so that no sum overflows
 
 _ALIGNMENT = 8
 _EXPONENT_BITS = {2: 0x7C00, 4: 0x7F80, 8: 0x7FF0}  # of a float's top two bytes, by its size
@@ -48,6 +53,7 @@ class Layout:
     """The fields, and the same facts as integer tables for the kernels.
 
     Attributes:
+        is_plain: Observations and actions are single arrays, and there are no extras.
         frames: For each observation leaf: its offset in a row, a frame's bytes, and the offsets
             of the staged `obs` and `next_obs`.
         reads: For each array of a batch: its offset in a row, a frame's bytes, its frames, whether
@@ -59,8 +65,8 @@ class Layout:
         self.stack = stack
         specs = action_spec, extras_spec, obs_spec, obs_spec
         self._structure = tuple(leaf_specs(spec) for spec in specs)
-        self._all_plain = not any(isinstance(self._structure[i], dict | tuple) for i in (0, 2))
-        self._all_plain &= not self._structure[1]
+        self.is_plain = not any(isinstance(self._structure[i], dict | tuple) for i in (0, 2))
+        self.is_plain &= not self._structure[1]
         self.staged_bytes = HEADER
         action, extras = self._place("action", 0), self._place("extras", 1)
         self.step_bytes = self.row_bytes = self.staged_bytes
@@ -106,13 +112,13 @@ class Layout:
             np.ndarray(batch + shape, dtype, block, count * place)
             for shape, dtype, place in self._outputs
         ]
-        if self._all_plain:
+        if self.is_plain:
             return arrays[0], {}, arrays[1], arrays[2]
         return tree.from_leaves(self._structure, arrays)
 
     def flatten(self, action: Tree, extras: Tree, obs: Tree, next_obs: Tree) -> list[Array]:
         """The arrays of checked values, in the order of `fields`."""
-        if self._all_plain:
+        if self.is_plain:
             return [action, obs, next_obs]
         return tree.leaves((action, extras, obs, next_obs))
 

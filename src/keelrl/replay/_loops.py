@@ -6,114 +6,72 @@ that each environment has ever written. No loop checks bounds: slots come from t
 
 Reads are spread over hundreds of megabytes, so time goes on waiting for memory. Each loop asks
 for all that a batch will need before it uses any.
+
+A loop that returns an int gives a status, 0 for success, so that it can be bound.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import njit, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import njit
+from numba.np.random.generator_core import next_double
 
+from keelrl._generators import address_of, bit_generator
 from keelrl.kernels import Compiled
 from keelrl.records import Array
+from keelrl.replay._intrinsics import address, copy, copy_field, float_at, power, prefetch, scratch
 from keelrl.replay._layout import (
     EMPTY,
+    EPSILON,
+    FAULT,
+    LARGEST_WEIGHT,
     NOT_FINITE,
     NOT_SLIDING,
     REWARD,
+    ROUNDS_OF_REJECTION,
     SOUND,
     STATUS,
     STEP,
     TERMINAL,
     TERMINATED,
+    TRANSITIONS,
     TRUNCATED,
 )
 
-_BYTES = ir.IntType(8).as_pointer()
 _CACHE_LINE = 64
 _MOST_PREFETCHED = 320  # in longer rows the processor sees the pattern itself
 _CHUNK = 128  # samples, whose rows stay in the nearest caches while their fields are copied
+_WINDOWS = 3 * _CHUNK
 
-
-@intrinsic
-def _prefetch(_context: Any, address: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
-        builder.call(function, [builder.inttoptr(arguments[0], _BYTES), word(0), word(3), word(1)])
-
-    return types.void(types.intp), generate
-
-
-@intrinsic
-def _copy(_context: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        to, of = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, of, arguments[2], 1)
-
-    return types.void(types.intp, types.intp, types.intp), generate
-
-
-@intrinsic
-def _float_at(_context: Any, address: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.FloatType().as_pointer()), align=1)
-
-    return types.float32(types.intp), generate
+generator_handle = address_of
 
 
 @njit(inline="always")
-def _address(array: Array) -> int:
-    return np.intp(array.ctypes.data)  # type: ignore[return-value]
+def _prefetch_span(start: int, size: int) -> None:
+    for line in range(start & -_CACHE_LINE, start + min(size, _MOST_PREFETCHED), _CACHE_LINE):
+        prefetch(line)
 
 
 @njit(inline="always")
-def _prefetch_span(address: int, size: int) -> None:
-    for line in range(address & -_CACHE_LINE, address + min(size, _MOST_PREFETCHED), _CACHE_LINE):
-        _prefetch(line)
+def _differ(one: Array, row: int, at: int, other: Array, step: int, start: int, size: int) -> bool:
+    """Whether `size` bytes from `one[row, at]` on differ from those at `other[step, start]`."""
+    bits = 0
+    for index in range(size):  # no early exit, so that it is vectorized
+        bits |= one[row, np.uint64(at + index)] != other[step, np.uint64(start + index)]
+    return bits != 0
 
 
-@njit
-def _differ(one: Array, other: Array) -> bool:
-    bits = np.uint8(0)
-    for index in range(len(one)):  # no early exit, so that it is vectorized
-        bits |= one[index] ^ other[index]
-    return bool(bits)
+@Compiled
+def stage(staged: Array, fields: Array) -> int:
+    """Each field is an offset in a staged step, a size, and the address of `[step, byte]` values.
 
-
-@njit
-def _first_fault(staged: Array, floats: Array, frames: Array, stack: int) -> tuple[int, int, int]:
-    """The kind of the first fault in `[step, byte]`, its step, and its row of the table."""
-    for field in range(len(floats)):
-        offset, size, item, exponent = floats[field]
+    It has no twin: called from Python, NumPy's assignment does this.
+    """
+    for field in range(len(fields)):
+        offset, size, source = fields[field, 0], fields[field, 1], fields[field, 2]
         for step in range(len(staged)):
-            for end in range(offset + item, offset + size + 1, item):
-                top = np.int64(staged[step, end - 1]) << 8 | staged[step, end - 2]
-                if top & exponent == exponent:
-                    return NOT_FINITE, step, field
-    for leaf in range(len(frames) if stack > 1 else 0):
-        _, size, now, then = frames[leaf]
-        kept = (stack - 1) * size
-        for step in range(len(staged)):
-            if _differ(staged[step, now + size :][:kept], staged[step, then:][:kept]):
-                return NOT_SLIDING, step, leaf
-    return SOUND, 0, 0
-
-
-@njit
-def _continues(
-    rows: Array, first: int, ring: int, head: int, step: Array, frames: Array, stack: int
-) -> bool:
-    for leaf in range(len(frames)):
-        offset, size, now, _ = frames[leaf]
-        for frame in range(stack):
-            stored = rows[first + (head - stack + frame) % ring, offset:]
-            if _differ(stored[:size], step[now + frame * size :]):
-                return False
-    return True
+            copy_field(
+                address(staged) + step * staged.shape[1] + offset, source + step * size, size
+            )
+    return 0
 
 
 @Compiled
@@ -121,6 +79,7 @@ def write(
     rows: Array,
     heads: Array,
     is_open: Array,
+    tally: Array,
     staged: Array,
     frames: Array,
     stack: int,
@@ -128,24 +87,37 @@ def write(
     floats: Array,
     changed: Array,
     weights: Array,
-    new_weight: float,
-) -> tuple[int, int, int]:
-    """Append `[time * env, byte]` steps, unless one has a fault: then return that.
+    new_weight: Array,
+) -> int:
+    """Append `[time * env, byte]` steps, unless one has a fault: then `tally` says which.
 
-    Each slot that begins or ceases to be a transition goes in `changed`, with `new_weight` or 0
-    in `weights`; the rest of `changed` is -1. Returns SOUND, the change in the transitions, and 0.
+    Each slot that begins or ceases to be a transition goes in `changed`, with `new_weight[0]` or 0
+    in `weights`; the rest of `changed` is -1.
     """
-    fault: tuple[int, int, int] = _first_fault(staged, floats, frames, stack)
-    if fault[0] != SOUND:
-        return fault
-    ring = len(rows) // len(heads)
-    noted = growth = 0
-    for index in range(len(staged)):
-        env, step = index % len(heads), staged[index]
-        first = env * ring
-        fresh = not (
-            is_open[env] and _continues(rows, first, ring, heads[env], step, frames, stack)
-        )
+    for field in range(len(floats)):
+        offset, item, exponent = floats[field, 0], floats[field, 2], floats[field, 3]
+        for step in range(len(staged)):
+            for end in range(offset + item, offset + floats[field, 1] + 1, item):
+                top = np.int64(staged[step, end - 1]) << 8 | staged[step, end - 2]
+                if top & exponent == exponent:
+                    tally[FAULT], tally[FAULT + 1], tally[FAULT + 2] = NOT_FINITE, step, field
+                    return NOT_FINITE
+    for leaf in range(len(frames) if stack > 1 else 0):
+        size, now, then = frames[leaf, 1], frames[leaf, 2], frames[leaf, 3]
+        for step in range(len(staged)):
+            if _differ(staged, step, now + size, staged, step, then, (stack - 1) * size):
+                tally[FAULT], tally[FAULT + 1], tally[FAULT + 2] = NOT_SLIDING, step, leaf
+                return NOT_SLIDING
+
+    ring, width, noted = len(rows) // len(heads), rows.shape[1], 0
+    for step in range(len(staged)):
+        env, source = step % len(heads), address(staged) + step * staged.shape[1]
+        first, fresh = env * ring, not is_open[env]
+        for frame in range(0 if fresh else stack):
+            slot = first + (heads[env] - stack + frame) % ring
+            for leaf in range(len(frames)):
+                offset, size, now = frames[leaf, 0], frames[leaf, 1], frames[leaf, 2]
+                fresh |= _differ(rows, slot, offset, staged, step, now + frame * size, size)
         # An episode's first stack takes a row for each frame; then comes the next observation's.
         for frame in range(0 if fresh else stack, stack + 1):
             oldest = first + (heads[env] + stack - 1) % ring  # its stack is about to lose a frame
@@ -153,22 +125,23 @@ def write(
                 rows[oldest, STATUS] = EMPTY
                 changed[noted], weights[noted] = oldest, 0
                 noted += 1
-                growth -= 1
-            row = _address(rows[first + heads[env] % ring])
+                tally[TRANSITIONS] -= 1
+            row = address(rows) + (first + heads[env] % ring) * width
             for leaf in range(len(frames)):
-                offset, size, now, then = frames[leaf]
-                source = now + frame * size if frame < stack else then + (stack - 1) * size
-                _copy(row + offset, _address(step) + source, size)
+                size, now, then = frames[leaf, 1], frames[leaf, 2], frames[leaf, 3]
+                start = now + frame * size if frame < stack else then + (stack - 1) * size
+                copy(row + frames[leaf, 0], source + start, size)
             heads[env] += 1
         slot = first + (heads[env] - 2) % ring
-        _copy(_address(rows[slot]) + REWARD, _address(step) + REWARD, step_bytes - REWARD)
-        rows[slot, STATUS] = TERMINAL if step[TERMINATED] else STEP
-        is_open[env] = not (step[TERMINATED] or step[TRUNCATED])
-        changed[noted], weights[noted] = slot, new_weight
+        copy(address(rows) + slot * width + REWARD, source + REWARD, step_bytes - REWARD)
+        rows[slot, STATUS] = TERMINAL if staged[step, TERMINATED] else STEP
+        is_open[env] = not (staged[step, TERMINATED] | staged[step, TRUNCATED])
+        changed[noted], weights[noted] = slot, new_weight[0]
         noted += 1
-        growth += 1
-    changed[noted:] = -1
-    return SOUND, growth, 0
+        tally[TRANSITIONS] += 1
+    for index in range(noted, len(changed)):
+        changed[index] = -1
+    return SOUND
 
 
 @njit(inline="always")
@@ -191,20 +164,33 @@ def usable(rows: Array, ring: int, slots: Array, length: int) -> Array:
 
 
 @Compiled
-def draw(rows: Array, heads: Array, uniform: Array, length: int) -> Array:
-    """Spread numbers in [0, 1) over the part of the rings that any has filled; keep the usable."""
-    ring, width, base = len(rows) // len(heads), rows.shape[1], _address(rows)
-    filled = min(heads.max(), ring)
-    cells = filled * len(heads)
-    slots, count = np.empty(len(uniform), np.int64), 0
-    for index in range(len(uniform)):
-        cell = min(int(uniform[index] * cells), cells - 1)
-        slots[index] = cell if filled == ring else cell // filled * ring + cell % filled
-        _prefetch_span(base + slots[index] * width, 2 * width)
-    for index in range(len(slots)):
-        slots[count] = slots[index]
-        count += _starts_run(rows, ring, slots[index], length)
-    return slots[:count]
+def draw(rows: Array, heads: Array, tally: Array, generator: int, length: int, slots: Array) -> int:
+    """Fill `slots` with usable ones, by rejection from the part of the rings that any has filled.
+
+    Returns how many are missing. Only sequences can be so rare that it gives up.
+    """
+    ring, width, count, most = len(rows) // len(heads), rows.shape[1], len(slots), 0
+    for env in range(len(heads)):
+        most = max(most, heads[env])
+    filled, bits = min(most, ring), bit_generator(generator)
+    cells, has_gaps = filled * len(heads), filled < ring and len(heads) > 1
+    found, attempt, tries = 0, 0, count + count // 32 + 2
+    while found < count and tally[TRANSITIONS] and (length == 1 or attempt < ROUNDS_OF_REJECTION):
+        while tries and found < count:
+            candidates = range(found, min(found + tries, count))
+            for index in candidates:
+                cell = min(int(next_double(bits) * cells), cells - 1)
+                slot = slots[index] = cell // filled * ring + cell % filled if has_gaps else cell
+                _prefetch_span(address(rows) + slot * width, 2 * width)
+                tries -= 1
+            for index in candidates:
+                slot = slots[found] = slots[index]
+                found += _starts_run(rows, ring, slot, length)
+        for _ in range(tries):  # the twin draws a whole round at once
+            next_double(bits)
+        attempt += 1
+        tries = (count - found + 2) << min(attempt, ROUNDS_OF_REJECTION)
+    return count - found
 
 
 @Compiled
@@ -219,11 +205,12 @@ def read(
     numbers: Array,
     counts: Array,
     terminated: Array,
-) -> None:
+) -> int:
     """`block` takes the fields, `numbers` reward, discount and 1, and `counts` id and steps."""
     ring, width, count = len(rows) // len(heads), rows.shape[1], len(slots)
-    base, output = _address(rows), _address(block)
-    ends = np.empty((3, count), np.int64)  # each ring's first slot, and each window's two ends
+    base, output = address(rows), address(block)
+    windows = scratch(np.int64, _WINDOWS)  # each sample's ring's first slot, start and end
+    last_env = newest = lap = -1
     for chunk in range(0, count, _CHUNK):
         samples = range(chunk, min(chunk + _CHUNK, count))
         for index in samples:
@@ -235,47 +222,68 @@ def read(
             total, discount, steps, end, status = 0.0, 1.0, 0, start, STEP
             while steps < n_step and status == STEP and rows[first + end, STATUS] != EMPTY:
                 status = rows[first + end, STATUS]
-                total += discount * _float_at(base + (first + end) * width + REWARD)
+                total += discount * float_at(base + (first + end) * width + REWARD)
                 discount *= gamma
                 steps += 1
                 end = end + 1 if end + 1 < ring else 0
             terminated[index] = status == TERMINAL
             numbers[0, index], numbers[1, index] = total, 0.0 if status == TERMINAL else discount
             numbers[2, index] = 1
-            age = (heads[env] - 1 - start) % ring
-            counts[0, index], counts[1, index] = (heads[env] - 1 - age) * len(heads) + env, steps
-            ends[0, index], ends[1, index], ends[2, index] = first, start, end
+            if env != last_env:  # a division costs as much as all the rest
+                last_env, newest = env, (heads[env] - 1) % ring
+                lap = heads[env] - 1 - newest
+            counts[0, index] = (lap + start - ring * (start > newest)) * len(heads) + env
+            counts[1, index] = steps
+            at = 3 * (index - chunk)
+            windows[at], windows[at + 1], windows[at + 2] = first, start, end
 
         for field in range(len(reads)):
-            offset, size, frames, late, place = reads[field]
+            size, frames, late = reads[field, 1], reads[field, 2], reads[field, 3]
+            source, place = base + reads[field, 0], output + count * reads[field, 4]
             for frame in range(frames):
-                for index in samples:
-                    position = ends[1 + late, index] + frame + 1 - frames
-                    slot = ends[0, index] + (position if position >= 0 else position + ring)
-                    target = output + count * place + (index * frames + frame) * size
-                    _copy(target, base + slot * width + offset, size)
+                target = place + (chunk * frames + frame) * size
+                for at in range(0, 3 * len(samples), 3):
+                    position = windows[at + 1 + late] + frame + 1 - frames
+                    slot = windows[at] + (position if position >= 0 else position + ring)
+                    copy_field(target, source + slot * width, size)
+                    target += frames * size
+    return 0
 
 
 @Compiled
 def locate(rows: Array, heads: Array, stack: int, ids: Array, slots: Array) -> int:
-    """Fill `slots`, with -1 if overwritten. Returns the index of an id never issued, or -1."""
+    """Fill `slots`, with -1 if overwritten. Returns the place, from 1, of an id never issued."""
     ring = len(rows) // len(heads)
     for index in range(len(ids)):
         row, env = divmod(ids[index], len(heads))
         slots[index] = env * ring + row % ring
         if row < 0 or row >= heads[env]:
-            return index
+            return index + 1
         if row < heads[env] - ring + stack - 1:
             slots[index] = -1
         elif rows[slots[index], STATUS] == EMPTY:
-            return index
-    return -1
+            return index + 1
+    return 0
 
 
 @Compiled
-def descend(nodes: Array, levels: Array, mass: Array) -> Array:
+def draw_mass(nodes: Array, generator: int, mass: Array) -> int:
+    """Points from 0 to the tree's total. It fails if that is 0."""
+    if not nodes[0]:
+        return 1
+    bits = bit_generator(generator)
+    for index in range(len(mass)):
+        mass[index] = next_double(bits) * nodes[0]
+    return 0
+
+
+@Compiled
+def descend(nodes: Array, levels: Array, mass: Array, found: Array) -> int:
     """The leaf that each `mass` falls in, walking the whole batch down one level at a time."""
-    found, starts, base = np.zeros(len(mass), np.int64), np.zeros(8), _address(nodes)
+    base, starts = address(nodes), scratch(np.float64, 8)
+    starts[0] = 0.0
+    for index in range(len(mass)):
+        found[index] = 0
     for depth in range(len(levels)):
         level, below = levels[depth], levels[depth + 1] if depth + 1 < len(levels) else 0
         for index in range(len(mass)):
@@ -286,15 +294,51 @@ def descend(nodes: Array, levels: Array, mass: Array) -> Array:
                 child += total <= target
             while nodes[np.uint64(group + child)] == 0 and child:  # rounding went past the end
                 child -= 1
-            mass[index] = target - starts[np.uint64(child)]
+            mass[index] = target - starts[child]
             found[index] = 8 * found[index] + child
             if below:
-                _prefetch(base + 8 * (below + 8 * found[index]))
-    return found
+                prefetch(base + 8 * (below + 8 * found[index]))
+    return 0
 
 
 @Compiled
-def assign(nodes: Array, levels: Array, leaves: Array, values: Array) -> None:
+def weigh(leaves: Array, slots: Array, beta: Array, weights: Array) -> int:
+    """Importance weights for having drawn `slots` in proportion to `leaves`, the largest 1."""
+    least, exponent = np.inf, beta[0]
+    for index in range(len(slots)):
+        least = min(least, leaves[np.uint64(slots[index])])
+    odds = scratch(np.float64, _CHUNK)  # gathered first, or the powers would not be vectorized
+    for chunk in range(0, len(slots), _CHUNK):
+        size = min(_CHUNK, len(slots) - chunk)
+        for index in range(size):
+            odds[index] = leaves[np.uint64(slots[chunk + index])]
+        for index in range(size):
+            weights[np.uint64(chunk + index)] = power(least / odds[index], exponent)
+    return 0
+
+
+@Compiled
+def count_non_finite(errors: Array) -> int:
+    """It has no twin: called from Python, NumPy does this."""
+    count = 0
+    for index in range(len(errors)):
+        count += not np.isfinite(errors[index])
+    return count
+
+
+@Compiled
+def prioritize(errors: Array, slots: Array, alpha: float, largest: Array, weights: Array) -> int:
+    """The tree's weights for finite `errors`. Those of slots from 0 up may raise `largest[0]`."""
+    for index in range(len(errors)):
+        weights[index] = min(power(abs(np.float64(errors[index])) + EPSILON, alpha), LARGEST_WEIGHT)
+    for index in range(len(errors)):
+        if weights[index] > largest[0] and slots[index] >= 0:
+            largest[0] = weights[index]
+    return 0
+
+
+@Compiled
+def assign(nodes: Array, levels: Array, leaves: Array, values: Array) -> int:
     """Set leaves, skipping negative ones. Sums are redone from the children, so cannot drift."""
     for index in range(len(leaves)):
         if leaves[index] >= 0:
@@ -312,6 +356,7 @@ def assign(nodes: Array, levels: Array, leaves: Array, values: Array) -> None:
                 if leaf >= 0:
                     parent = leaf >> shift
                     nodes[parents + parent] = _sum_of_eight(nodes, levels[depth] + 8 * parent)
+    return 0
 
 
 @njit(inline="always")

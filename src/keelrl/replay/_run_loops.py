@@ -8,8 +8,9 @@ from numba import njit
 
 from keelrl.kernels import Compiled
 from keelrl.records import Array
+from keelrl.replay._intrinsics import address, copy
 from keelrl.replay._layout import STATUS
-from keelrl.replay._loops import _CHUNK, _address, _copy
+from keelrl.replay._loops import _CHUNK
 
 
 @njit(inline="always")
@@ -20,15 +21,15 @@ def _copy_in_moves(to: Any, of: Any, size: int, count: int, move: int) -> None:
     """
     for row in range(count):
         target, source = to[0] + row * to[1], of[0] + row * of[1]
-        _copy(target, source, move)
-        _copy(target + size - move, source + size - move, move)
+        copy(target, source, move)
+        copy(target + size - move, source + size - move, move)
 
 
 @njit
 def _copy_strided(to: Any, of: Any, size: int, count: int) -> None:
     if size == 4:
         for row in range(count):
-            _copy(to[0] + row * to[1], of[0] + row * of[1], 4)
+            copy(to[0] + row * to[1], of[0] + row * of[1], 4)
     elif 8 <= size <= 16:
         _copy_in_moves(to, of, size, count, 8)
     elif 16 < size <= 32:
@@ -39,7 +40,7 @@ def _copy_strided(to: Any, of: Any, size: int, count: int) -> None:
         _copy_in_moves(to, of, size, count, 64)
     else:
         for row in range(count):
-            _copy(to[0] + row * to[1], of[0] + row * of[1], size)
+            copy(to[0] + row * to[1], of[0] + row * of[1], size)
 
 
 @Compiled
@@ -48,7 +49,7 @@ def _copy_runs(rows: Array, fields: Array, runs: Array, status: int) -> None:
     for run in range(len(runs)):
         for done in range(0, runs[run, 2], _CHUNK):
             index, slot = runs[run, 0] + done, runs[run, 1] + done
-            count, first = min(runs[run, 2] - done, _CHUNK), _address(rows) + slot * width
+            count, first = min(runs[run, 2] - done, _CHUNK), address(rows) + slot * width
             for field in range(len(fields)):
                 origin, stride = fields[field, 2], fields[field, 3]
                 to, of = (first + fields[field, 0], width), (origin + index * stride, stride)

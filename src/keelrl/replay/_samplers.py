@@ -7,19 +7,17 @@ a `Picker`, which holds the state.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from keelrl._checks import fraction
 from keelrl.errors import CheckpointError
+from keelrl.kernels import BoundCall
 from keelrl.records import Array
-from keelrl.replay._layout import EMPTY, STATUS, Staging
+from keelrl.replay._layout import EMPTY, LARGEST_WEIGHT, ROUNDS_OF_REJECTION, STATUS, Staging
 from keelrl.replay._storage import Storage
-from keelrl.replay._sum_tree import LARGEST_WEIGHT, SumTree
-
-EPSILON = 1e-6
-_ROUNDS_OF_REJECTION = 8
+from keelrl.replay._sum_tree import SumTree
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,8 @@ class Picker(ABC):
     def __init__(self, storage: Storage, rng: np.random.Generator) -> None:
         self._storage = storage
         self._rng = rng
+        self._generator = storage.kernels.generator_handle(rng)
+        self._largest = np.ones(1)  # of the weights so far, which new transitions get
 
     @abstractmethod
     def pick(self, count: int, length: int) -> Array:
@@ -71,7 +71,7 @@ class Picker(ABC):
 
     def append(self, staging: Staging) -> None:
         """Write staged steps to the storage, and take note of what that changes."""
-        self._storage.append(staging, 0.0)
+        self._storage.append(staging, self._largest)
 
     def reset(self) -> None:  # noqa: B027
         """Take note of all that has been written to the storage without going through `append`."""
@@ -88,72 +88,93 @@ class Picker(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Called once the storage has been loaded."""
 
-    def _by_rejection(
-        self,
-        count: int,
-        length: int,
-        draw: Callable[[int, int], Array],
-        chances: Callable[[Array], Array | None],
-    ) -> Array:
-        """Repeat `draw`, which drops the slots that are not usable, until there are enough.
 
-        Where hardly any are usable, list them all instead.
-        """
-        slots = draw(count + count // 32 + 2, length)
-        for attempt in range(1, _ROUNDS_OF_REJECTION):
-            if len(slots) >= count:
-                return slots[:count]
-            slots = np.concatenate([slots, draw((count - len(slots) + 2) << attempt, length)])
-        starts = self._storage.all_usable(length)
-        return self._rng.choice(starts, count, p=chances(starts))
+class BindablePicker(Picker):
+    """One that also offers its methods as calls that need no Python."""
+
+    @abstractmethod
+    def bind_pick(self, slots: Array, on_empty: Callable[[], NoReturn]) -> list[BoundCall]: ...
+
+    def bind_weigh(self, slots: Array, beta: Array, weights: Array) -> list[BoundCall]:
+        return []
+
+    def bind_append(self, staging: Staging) -> list[BoundCall]:
+        return [self._storage.bind_append(staging, self._largest)]
+
+    def bind_prioritize(self, slots: Array, errors: Array) -> list[BoundCall]:
+        return []
 
 
-class UniformPicker(Picker):
+class UniformPicker(BindablePicker):
     def pick(self, count: int, length: int) -> Array:
-        return self._by_rejection(count, length, self._draw, lambda _: None)
+        slots = np.empty(count, np.int64)
+        if self._storage.draw(self._generator, length, slots):
+            return slots
+        return self._rng.choice(self._storage.all_usable(length), count)
 
-    def _draw(self, count: int, length: int) -> Array:
-        return self._storage.draw(self._rng.random(count), length)
+    def bind_pick(self, slots: Array, on_empty: Callable[[], NoReturn]) -> list[BoundCall]:
+        return [self._storage.bind_draw(self._rng, slots, on_empty)]
 
 
-class PrioritizedPicker(Picker):
+class PrioritizedPicker(BindablePicker):
     BYTES_A_SLOT = 10
 
     def __init__(self, storage: Storage, rng: np.random.Generator, settings: Prioritized) -> None:
         super().__init__(storage, rng)
         self._settings = settings
         self._tree = SumTree(storage.slots)
-        self._largest = 1.0  # of the tree's weights so far
+        self._beta = np.zeros(1)
 
     def pick(self, count: int, length: int) -> Array:
         if length == 1:  # only transitions have weight
-            return self._propose(count)
-        return self._by_rejection(count, length, self._draw, self._chances)
+            return self._tree.draw(self._generator, count)
+        slots = self._draw_usable(count + count // 32 + 2, length)
+        for attempt in range(1, ROUNDS_OF_REJECTION):
+            if len(slots) >= count:
+                return slots[:count]
+            more = self._draw_usable((count - len(slots) + 2) << attempt, length)
+            slots = np.concatenate([slots, more])
+        starts = self._storage.all_usable(length)  # since hardly any are usable
+        weights = self._tree.weights[starts]
+        return self._rng.choice(starts, count, p=weights / weights.sum())
 
-    # Here argmin and argmax stand in for min and max, which cost several times as much to call.
+    def bind_pick(self, slots: Array, on_empty: Callable[[], NoReturn]) -> list[BoundCall]:
+        return self._tree.bind_draw(self._rng, slots, on_empty)
 
     def weigh(self, slots: Array, weights: Array) -> None:
-        odds = self._tree.weights.take(slots)
-        weights[:] = (odds[odds.argmin()] / odds) ** self._settings.beta
+        self._beta[0] = self._settings.beta
+        self._storage.kernels.weigh(self._tree.weights, slots, self._beta, weights)
+
+    def bind_weigh(self, slots: Array, beta: Array, weights: Array) -> list[BoundCall]:
+        return [self._storage.kernels.weigh.bind(self._tree.weights, slots, beta, weights)]
 
     def append(self, staging: Staging) -> None:
         self._storage.append(staging, self._largest)
         self._tree.assign(staging.changed, staging.weights)
 
+    def bind_append(self, staging: Staging) -> list[BoundCall]:
+        assign = self._tree.bind_assign(staging.changed, staging.weights)
+        return [*super().bind_append(staging), assign]
+
     def reset(self) -> None:
         self._tree.replace_all(self._storage.is_transition(slice(self._storage.filled()[-1].stop)))
-        self._largest = 1.0
+        self._largest[0] = 1
 
     def prioritize(self, slots: Array, errors: Array) -> None:
-        weights = (errors + EPSILON) ** self._settings.alpha
-        if weights[weights.argmax()] > self._largest:
-            weights = np.minimum(weights, LARGEST_WEIGHT)
-            self._largest = float(weights[slots >= 0].max(initial=self._largest))
+        weights, alpha = np.empty(len(slots)), self._settings.alpha
+        self._storage.kernels.prioritize(errors, slots, alpha, self._largest, weights)
         self._tree.assign(slots, weights)
+
+    def bind_prioritize(self, slots: Array, errors: Array) -> list[BoundCall]:
+        weights, alpha = np.empty(len(slots)), self._settings.alpha
+        return [
+            self._storage.kernels.prioritize.bind(errors, slots, alpha, self._largest, weights),
+            self._tree.bind_assign(slots, weights),
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         weights = [self._tree.weights[part] for part in self._storage.filled()]
-        return {"alpha": self._settings.alpha, "largest": self._largest, "weights": weights}
+        return {"alpha": self._settings.alpha, "largest": self._largest.item(), "weights": weights}
 
     def check_state(self, state: dict[str, Any], rows: list[Array]) -> None:
         if state["alpha"] != self._settings.alpha:
@@ -174,18 +195,10 @@ class PrioritizedPicker(Picker):
         for part, saved in zip(self._storage.filled(), state["weights"], strict=True):
             weights[part] = saved
         self._tree.replace_all(weights)
-        self._largest = state["largest"]
+        self._largest[0] = state["largest"]
 
-    def _propose(self, count: int) -> Array:
-        return self._tree.find(self._rng.random(count) * self._tree.total)
-
-    def _draw(self, count: int, length: int) -> Array:
-        return self._storage.usable(self._propose(count), length)
-
-    def _chances(self, starts: Array) -> Array:
-        weights = self._tree.weights[starts]
-        chances: Array = weights / weights.sum()
-        return chances
+    def _draw_usable(self, count: int, length: int) -> Array:
+        return self._storage.usable(self._tree.draw(self._generator, count), length)
 
 
 class PassPicker(Picker):

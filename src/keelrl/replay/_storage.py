@@ -7,24 +7,27 @@ its number in its environment's whole history, so an id is never used twice.
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from keelrl.errors import CheckpointError
+from keelrl.kernels import BoundCall
 from keelrl.records import Array, Batch
 from keelrl.replay._kernels import replay_kernels, run_kernels
 from keelrl.replay._layout import (
     EMPTY,
+    FAULT,
     HEADER,
     NOT_FINITE,
     REWARD,
-    SOUND,
     STATUS,
     STEP,
     TERMINAL,
+    TRANSITIONS,
     Layout,
     Staging,
 )
@@ -33,29 +36,47 @@ from keelrl.replay._runs import Runs
 
 
 class Storage:
+    """Its arrays are only ever changed in place, because bound calls hold their addresses."""
+
     def __init__(
         self, layout: Layout, num_envs: int, ring: int, mmap_dir: Path | None, bytes_beside: int
     ) -> None:
         self.layout = layout
         self.ring = ring
         self.slots = num_envs * ring
-        self.transitions = 0
         self._rows = allocate((self.slots, layout.row_bytes), mmap_dir, beside=bytes_beside)
         self._heads = np.zeros(num_envs, np.int64)
         self._is_open = np.zeros(num_envs, np.bool_)
-        self._kernels = replay_kernels()
+        self._tally = np.zeros(FAULT + 3, np.int64)
+        self.kernels = replay_kernels()
 
     @cached_property
     def _run_kernels(self) -> Any:
         return run_kernels()
 
-    def append(self, staging: Staging, new_weight: float) -> None:
+    @property
+    def transitions(self) -> int:
+        count: int = self._tally.item(TRANSITIONS)
+        return count
+
+    def append(self, staging: Staging, new_weight: Array) -> None:
         """Write the staged steps, all or none, and fill in `staging.changed` and its weights."""
+        if self.kernels.write(*self._write_arguments(staging, new_weight)):
+            self._refuse_steps(len(staging.steps))
+
+    def bind_append(self, staging: Staging, new_weight: Array) -> BoundCall:
+        fail = partial(self._refuse_steps, len(staging.steps))
+        arguments = self._write_arguments(staging, new_weight)
+        call: BoundCall = self.kernels.write.bind(*arguments, fail=fail)
+        return call
+
+    def _write_arguments(self, staging: Staging, new_weight: Array) -> tuple[Any, ...]:
         layout = self.layout
-        outcome = self._kernels.write(
+        return (
             self._rows,
             self._heads,
             self._is_open,
+            self._tally,
             staging.steps,
             layout.frames,
             layout.stack,
@@ -65,9 +86,6 @@ class Storage:
             staging.weights,
             new_weight,
         )
-        if outcome[0] != SOUND:
-            raise ValueError(self._describe(len(staging.steps), *outcome))
-        self.transitions += outcome[1]
 
     def append_runs(self, runs: Runs) -> None:
         """Write whole runs to the only ring, which must hold them without wrapping."""
@@ -94,7 +112,7 @@ class Storage:
             copy(frames, EMPTY, runs.starts[new], firsts[new] - age)
         self._rows[finals[runs.terminated] - 1, STATUS] = TERMINAL
         self._heads[0] = finals[-1] + 1
-        self.transitions += int(runs.counts.sum())
+        self._tally[TRANSITIONS] += int(runs.counts.sum())
 
     def share_out(self, source: Storage) -> None:
         """Give each empty ring an equal part of what `append_runs` wrote to `source`.
@@ -109,7 +127,7 @@ class Storage:
             ring[: len(part)] = part
             ring[:older, STATUS] = ring[len(part) - 1, STATUS] = EMPTY
             self._heads[env] = len(part)
-        self.transitions = source.transitions
+        self._tally[TRANSITIONS] = source.transitions
 
     def clip_rewards(self) -> None:
         """Replace each reward by its sign."""
@@ -121,14 +139,26 @@ class Storage:
         marks: Array = self._rows[slots, STATUS] != EMPTY
         return marks
 
-    def draw(self, uniform: Array, length: int) -> Array:
-        """At most one usable slot for each number in [0, 1), with all equally likely."""
-        slots: Array = self._kernels.draw(self._rows, self._heads, uniform, min(length, self.ring))
-        return slots
+    def draw(self, generator: Any, length: int, slots: Array) -> bool:
+        """Fill `slots` with usable ones, all equally likely, unless those are too rare.
+
+        `generator` is the kernels' handle for one.
+        """
+        length = min(length, self.ring)
+        return not self.kernels.draw(self._rows, self._heads, self._tally, generator, length, slots)
+
+    def bind_draw(
+        self, rng: np.random.Generator, slots: Array, on_empty: Callable[[], NoReturn]
+    ) -> BoundCall:
+        generator = self.kernels.generator_handle(rng)
+        call: BoundCall = self.kernels.draw.bind(
+            self._rows, self._heads, self._tally, generator, 1, slots, fail=on_empty, keep=rng
+        )
+        return call
 
     def usable(self, slots: Array, length: int) -> Array:
         """Those of `slots` at which `length` consecutive steps of one episode start."""
-        kept: Array = self._kernels.usable(self._rows, self.ring, slots, min(length, self.ring))
+        kept: Array = self.kernels.usable(self._rows, self.ring, slots, min(length, self.ring))
         return kept
 
     def all_usable(self, length: int) -> Array:
@@ -155,12 +185,18 @@ class Storage:
     def locate(self, ids: Array) -> Array:
         """The slot of each id, or -1 where its row has been overwritten."""
         slots = np.empty(len(ids), np.int64)
-        unknown = self._kernels.locate(self._rows, self._heads, self.layout.stack, ids, slots)
-        if unknown >= 0:
-            raise ValueError(
-                f"id {ids[unknown]} was never issued by this buffer. Pass a batch's own ids."
-            )
+        unknown = self.kernels.locate(self._rows, self._heads, self.layout.stack, ids, slots)
+        if unknown:
+            _refuse_id(ids[unknown - 1])
         return slots
+
+    def bind_locate(self, ids: Array, slots: Array) -> BoundCall:
+        arguments = self._rows, self._heads, self.layout.stack, ids, slots
+        locate = self.kernels.locate
+        call: BoundCall = locate.bind(
+            *arguments, fail=lambda: _refuse_id(ids[locate(*arguments) - 1])
+        )
+        return call
 
     def read(self, starts: Array, length: int | None, n_step: int, gamma: float) -> Batch:
         """The transitions at `starts`, or the sequences that begin there, with weight 1."""
@@ -171,28 +207,33 @@ class Storage:
                 starts[:, None] - position + (position + np.arange(length)) % self.ring
             ).ravel()
             shape = (len(starts), length)
-        count, layout = len(slots), self.layout
-        block = layout.output(count)
-        terminated: Array = np.empty(count, np.bool_)
-        numbers, counts = np.empty((3, count), np.float32), np.empty((2, count), np.int64)
-        self._kernels.read(
-            self._rows,
-            self._heads,
-            slots,
-            layout.reads,
-            n_step,
-            gamma,
-            block,
-            numbers,
-            counts,
-            terminated,
+        outputs = self._outputs(len(slots))
+        self.kernels.read(
+            self._rows, self._heads, slots, self.layout.reads, n_step, gamma, *outputs
         )
+        return self._batch(shape, *outputs)
+
+    def bind_read(self, slots: Array, n_step: int, gamma: float) -> tuple[Batch, BoundCall]:
+        outputs = self._outputs(len(slots))
+        for output in outputs:
+            output.fill(0)
+        return self._batch(slots.shape, *outputs), self.kernels.read.bind(
+            self._rows, self._heads, slots, self.layout.reads, n_step, gamma, *outputs
+        )
+
+    def _outputs(self, count: int) -> tuple[Array, Array, Array, Array]:
+        numbers, counts = np.empty((3, count), np.float32), np.empty((2, count), np.int64)
+        return self.layout.output(count), numbers, counts, np.empty(count, np.bool_)
+
+    def _batch(
+        self, shape: tuple[int, ...], block: Array, numbers: Array, counts: Array, terminated: Array
+    ) -> Batch:
         ids, weight = counts[0], numbers[2]
-        if length is not None:
-            ids, weight = ids[::length].copy(), weight[::length].copy()
+        if len(shape) > 1:
+            ids, weight = ids[:: shape[1]].copy(), weight[:: shape[1]].copy()
             terminated = terminated.reshape(shape)
             numbers, counts = numbers.reshape(3, *shape), counts.reshape(2, *shape)
-        action, extras, obs, next_obs = layout.unpack(block, shape)
+        action, extras, obs, next_obs = self.layout.unpack(block, shape)
         return Batch(
             obs=obs,
             action=action,
@@ -226,7 +267,7 @@ class Storage:
             self._rows[part] = rows  # first, since they may be views of these very rows
             self._rows[part.stop : old.stop] = 0
         self._heads[:], self._is_open[:] = heads, state["is_open"]
-        self.transitions = sum(int(self.is_transition(part).sum()) for part in parts)
+        self._tally[TRANSITIONS] = sum(int(self.is_transition(part).sum()) for part in parts)
 
     def _ranges(self, heads: Array) -> list[slice]:
         return [
@@ -234,14 +275,19 @@ class Storage:
             for env, head in enumerate(heads.ravel().tolist())
         ]
 
-    def _describe(self, count: int, kind: int, index: int, field: int) -> str:
+    def _refuse_steps(self, count: int) -> NoReturn:
+        kind, index, field = self._tally[FAULT:].tolist()
         time, env = divmod(index, len(self._heads))
         place = f"environment {env}" + (f", step {time}" if count > len(self._heads) else "")
         if kind == NOT_FINITE:
             name = self.layout.float_fields[field].name
-            return f"{name} holds NaN or an infinity for {place}. Nothing was added."
+            raise ValueError(f"{name} holds NaN or an infinity for {place}. Nothing was added.")
         name = self.layout.fields[field - len(self.layout.frames)].name
-        return (
+        raise ValueError(
             f"The frame stack of {name} does not slide for {place}: all but its newest frame must "
             "be the newest frames of obs. Give final_obs and not a reset's, or use frame_stack=1."
         )
+
+
+def _refuse_id(unknown: int) -> NoReturn:
+    raise ValueError(f"id {unknown} was never issued by this buffer. Pass a batch's own ids.")

@@ -1,11 +1,15 @@
 """Draws indices in proportion to their weights."""
 
+from collections.abc import Callable
+from typing import Any, NoReturn
+
 import numpy as np
 
+from keelrl.kernels import BoundCall
 from keelrl.records import Array
 from keelrl.replay._kernels import replay_kernels
+from keelrl.replay._layout import LARGEST_WEIGHT as LARGEST_WEIGHT
 
-LARGEST_WEIGHT = 1e280  # so that no sum overflows
 _FAN_OUT = 8  # float64 siblings that fill one cache line
 
 
@@ -36,8 +40,28 @@ class SumTree:
 
     def find(self, mass: Array) -> Array:
         """The index at each point from 0 to `total`, never one of weight 0. Consumes `mass`."""
-        indices: Array = self._kernels.descend(self._nodes, self._levels, mass)
+        indices = np.empty(len(mass), np.int64)
+        self._kernels.descend(self._nodes, self._levels, mass, indices)
         return indices
+
+    def draw(self, generator: Any, count: int) -> Array:
+        """`generator` is the kernels' handle for one. The total must not be 0."""
+        mass = np.empty(count)
+        self._kernels.draw_mass(self._nodes, generator, mass)
+        return self.find(mass)
+
+    def bind_assign(self, indices: Array, weights: Array) -> BoundCall:
+        call: BoundCall = self._kernels.assign.bind(self._nodes, self._levels, indices, weights)
+        return call
+
+    def bind_draw(
+        self, rng: np.random.Generator, indices: Array, on_empty: Callable[[], NoReturn]
+    ) -> list[BoundCall]:
+        mass, generator = np.empty(len(indices)), self._kernels.generator_handle(rng)
+        return [
+            self._kernels.draw_mass.bind(self._nodes, generator, mass, fail=on_empty, keep=rng),
+            self._kernels.descend.bind(self._nodes, self._levels, mass, indices),
+        ]
 
     def replace_all(self, weights: Array) -> None:
         """Give the first indices these weights, and the rest none."""

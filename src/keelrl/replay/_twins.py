@@ -5,17 +5,26 @@ import numpy as np
 from keelrl.records import Array
 from keelrl.replay._layout import (
     EMPTY,
+    EPSILON,
+    FAULT,
     HEADER,
+    LARGEST_WEIGHT,
     NOT_FINITE,
     NOT_SLIDING,
     REWARD,
+    ROUNDS_OF_REJECTION,
     SOUND,
     STATUS,
     STEP,
     TERMINAL,
     TERMINATED,
+    TRANSITIONS,
     TRUNCATED,
 )
+
+
+def generator_handle(rng: np.random.Generator) -> np.random.Generator:
+    return rng
 
 
 def _first_fault(staged: Array, floats: Array, frames: Array, stack: int) -> tuple[int, int, int]:
@@ -35,6 +44,7 @@ def write(
     rows: Array,
     heads: Array,
     is_open: Array,
+    tally: Array,
     staged: Array,
     frames: Array,
     stack: int,
@@ -42,10 +52,11 @@ def write(
     floats: Array,
     changed: Array,
     weights: Array,
-    new_weight: float,
-) -> tuple[int, int, int]:
+    new_weight: Array,
+) -> int:
     if (fault := _first_fault(staged, floats, frames, stack))[0] != SOUND:
-        return fault
+        tally[FAULT:] = fault
+        return fault[0]
     ring, leaves = len(rows) // len(heads), frames.tolist()
     everyone = np.arange(len(heads))
     first, noted = everyone * ring, []
@@ -75,14 +86,24 @@ def write(
     changed[:count] = np.concatenate(noted)
     changed[count:] = -1
     weights[:count] = new_weight * (rows[changed[:count], STATUS] != EMPTY)
-    return SOUND, 2 * len(staged) - count, 0
+    tally[TRANSITIONS] += 2 * len(staged) - count
+    return SOUND
 
 
-def draw(rows: Array, heads: Array, uniform: Array, length: int) -> Array:
-    ring = len(rows) // len(heads)
+def draw(
+    rows: Array, heads: Array, tally: Array, rng: np.random.Generator, length: int, slots: Array
+) -> int:
+    ring, count = len(rows) // len(heads), len(slots)
     filled = min(int(heads.max()), ring)
-    cells = np.minimum((uniform * (filled * len(heads))).astype(np.int64), filled * len(heads) - 1)
-    return usable(rows, ring, cells // filled * ring + cells % filled, length)
+    cells = filled * len(heads)
+    found, attempt, tries = 0, 0, count + count // 32 + 2
+    while found < count and tally[TRANSITIONS] and (length == 1 or attempt < ROUNDS_OF_REJECTION):
+        drawn = np.minimum((rng.random(tries) * cells).astype(np.int64), cells - 1)
+        kept = usable(rows, ring, drawn // filled * ring + drawn % filled, length)[: count - found]
+        slots[found : found + len(kept)] = kept
+        found, attempt = found + len(kept), attempt + 1
+        tries = (count - found + 2) << min(attempt, ROUNDS_OF_REJECTION)
+    return count - found
 
 
 def usable(rows: Array, ring: int, slots: Array, length: int) -> Array:
@@ -105,7 +126,7 @@ def read(
     numbers: Array,
     counts: Array,
     terminated: Array,
-) -> None:
+) -> int:
     ring, count = len(rows) // len(heads), len(slots)
     env, start = np.divmod(slots, ring)
     first = env * ring
@@ -128,6 +149,7 @@ def read(
         positions = (start + late * steps)[:, None] + np.arange(1 - frames, 1)
         values = rows[first[:, None] + positions % ring, offset : offset + size]
         block[count * place :][: values.size] = values.ravel()
+    return 0
 
 
 def locate(rows: Array, heads: Array, stack: int, ids: Array, slots: Array) -> int:
@@ -137,22 +159,41 @@ def locate(rows: Array, heads: Array, stack: int, ids: Array, slots: Array) -> i
     overwritten = row < heads[env] - ring + stack - 1
     unknown = (row < 0) | (row >= heads[env]) | (~overwritten & (rows[slots, STATUS] == EMPTY))
     slots[overwritten] = -1
-    return int(unknown.argmax()) if unknown.any() else -1
+    return int(unknown.argmax()) + 1 if unknown.any() else 0
 
 
-def descend(nodes: Array, levels: Array, mass: Array) -> Array:
+def draw_mass(nodes: Array, rng: np.random.Generator, mass: Array) -> int:
+    if not nodes[0]:
+        return 1
+    mass[:] = rng.random(len(mass)) * nodes[0]
+    return 0
+
+
+def descend(nodes: Array, levels: Array, mass: Array, found: Array) -> int:
     groups, everyone = nodes.reshape(-1, 8), np.arange(len(mass))
-    found, starts = np.zeros(len(mass), np.int64), np.zeros((8, len(mass)))
+    found[:], starts = 0, np.zeros((8, len(mass)))
     for level in levels // 8:
         weights = groups.take(level + found, axis=0).T
         np.cumsum(weights[:-1], axis=0, out=starts[1:])
         child = (((weights > 0) & (starts <= mass)) * np.arange(8)[:, None]).max(0)
         mass -= starts[child, everyone]
-        found = 8 * found + child
-    return found
+        found[:] = 8 * found + child
+    return 0
 
 
-def assign(nodes: Array, levels: Array, leaves: Array, values: Array) -> None:
+def weigh(leaves: Array, slots: Array, beta: Array, weights: Array) -> int:
+    odds = leaves.take(slots)
+    weights[:] = (odds.min() / odds) ** float(beta[0])
+    return 0
+
+
+def prioritize(errors: Array, slots: Array, alpha: float, largest: Array, weights: Array) -> int:
+    weights[:] = np.minimum((np.abs(errors, dtype=np.float64) + EPSILON) ** alpha, LARGEST_WEIGHT)
+    largest[0] = weights[slots >= 0].max(initial=largest[0])
+    return 0
+
+
+def assign(nodes: Array, levels: Array, leaves: Array, values: Array) -> int:
     groups, index = nodes.reshape(-1, 8), leaves[leaves >= 0]
     nodes[levels[-1] + index] = values[leaves >= 0]
     for depth in reversed(range(len(levels))):
@@ -160,3 +201,4 @@ def assign(nodes: Array, levels: Array, leaves: Array, values: Array) -> None:
         # cumsum adds from left to right, like the loop; sum would pair them up and round otherwise.
         totals = groups.take(levels[depth] // 8 + index, axis=0).cumsum(1)[:, -1]
         nodes[(levels[depth - 1] if depth else 0) + index] = totals
+    return 0
