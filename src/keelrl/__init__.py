@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from keelrl._capture import capture
     from keelrl.envs import check_env, make_env
     from keelrl.records import Rollout, Step
     from keelrl.training import evaluate, load_policy, resume, train
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Rollout",
     "Step",
+    "capture",
     "check_env",
     "evaluate",
     "load_policy",
@@ -25,6 +27,7 @@ __all__ = [
 _HOMES = {
     "Rollout": "records",
     "Step": "records",
+    "capture": "_capture",
     "check_env": "envs",
     "make_env": "envs",
     "evaluate": "training",

@@ -1,68 +1,89 @@
 """Adam and RMSprop over one flat vector of gradients, with clipping included.
 
-They take the same steps as torch's. For small networks `torch.optim` costs more in Python than in
-arithmetic, and its first use imports the whole compiler stack, so its fused kernel is called
-directly where there is one.
+They take the same steps as torch's. The learning rate and the count of steps are tensors, and no
+value is read into Python, so a step can be captured and never waits for a GPU.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from functools import cache
+from numbers import Real
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from keelrl.errors import CheckpointError
-from keelrl.nn._perceptron import gradient_sink
+from keelrl.nn._dial import Dial
 from keelrl.nn._torch import to_array
-from keelrl.records import Array
 
 _EPSILON = 1e-5
+# An idle weight's moments decay into subnormal numbers, which are a hundred times slower.
+_NEGLIGIBLE = 1e-30
 
 
 class Optimizer(ABC):
     _MOMENTS: ClassVar[tuple[str, ...]]
 
     def __init__(
-        self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float
+        self, parameters: Iterable[Tensor], learning_rate: float = 1e-3, max_grad_norm: float = 0.0
     ) -> None:
-        self.learning_rate = learning_rate
-        self.steps = 0
-        self._max_grad_norm = max_grad_norm
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        size = sum(parameter.numel() for parameter in self._parameters)
-        self._gradient = torch.zeros(size, dtype=torch.float32, device=self._parameters[0].device)
-        self._gradient_parts = self._parts(self._gradient)
-        self._stretches: dict[tuple[int, ...], Array | None] = {}
-        self._moments = {name: torch.zeros_like(self._gradient) for name in self._MOMENTS}
-        self._moment_parts = [self._parts(moment) for moment in self._moments.values()]
+        self._parameters = _trainable(parameters)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._max_grad_norm = _not_negative("max_grad_norm", max_grad_norm or 0)
+        device = self._parameters[0].device
+        is_double = any(parameter.dtype == torch.float64 for parameter in self._parameters)
+        self._dtype = torch.float64 if is_double else torch.float32
+        self._rate = Dial(_not_negative("learning_rate", learning_rate), device, self._dtype)
+        self._steps = torch.zeros((), dtype=torch.int64, device=device)
+        self._moments = {
+            name: torch.zeros(sum(self._sizes), dtype=self._dtype, device=device)
+            for name in self._MOMENTS
+        }
+
+    @property
+    def learning_rate(self) -> float:
+        """A new value takes effect at the next step, also of a captured function."""
+        return self._rate.value
+
+    @learning_rate.setter
+    def learning_rate(self, value: float) -> None:
+        self._rate.value = _not_negative("learning_rate", value)
+
+    @property
+    def steps(self) -> int:
+        return int(self._steps)
 
     def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step down `loss`. Returns the gradient's norm before clipping."""
-        gradient = self._gradient.zero_()
-        token = gradient_sink.set(self._stretch_of)
-        try:
-            others = torch.autograd.grad(loss, self._parameters, allow_unused=True)
-        finally:
-            gradient_sink.reset(token)
-        with torch.no_grad():
-            for part, other in zip(self._gradient_parts, others, strict=True):
-                if other is not None:
-                    part.add_(other)
-            norm = gradient.dot(gradient).sqrt_()
-            # Only on the CPU is it free to look at the norm first.
-            if (limit := self._max_grad_norm) and not (norm.is_cpu and float(norm) <= limit):
-                gradient.div_((norm / limit).clamp_(min=1))
-            self.steps += 1
-            self._step(gradient)
-        return norm
+        """Take one step down `loss`. Returns the gradient's norm before clipping.
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy must find its own stretches: these are views of this gradient."""
-        return {**vars(self), "_stretches": {}}
+        No parameter's `.grad` is read or written.
+        """
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            given = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise ValueError(
+                f"The loss must be one number in a tensor, not {given}. Take its mean."
+            )
+        learning = [parameter for parameter in self._parameters if parameter.requires_grad]
+        found = iter(torch.autograd.grad(loss, learning, allow_unused=True))
+        with torch.no_grad():
+            parts = [next(found) if p.requires_grad else None for p in self._parameters]
+            gradient = torch.cat(
+                [
+                    parameter.new_zeros(parameter.numel()) if part is None else part.reshape(-1)
+                    for parameter, part in zip(self._parameters, parts, strict=True)
+                ]
+            ).to(self._dtype)
+            if gradient.device != self._steps.device:
+                self._move_to(gradient.device)
+            norm = gradient.dot(gradient).sqrt_()
+            self._steps += 1
+            if self._max_grad_norm:
+                gradient *= (self._max_grad_norm / norm).clamp_(max=1)
+            pairs = zip(self._parameters, self._change(gradient).split(self._sizes), strict=True)
+            torch._foreach_sub_(learning, [part.view_as(p) for p, part in pairs if p.requires_grad])
+        return norm
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: to_array(moment) for name, moment in self._moments.items()}
@@ -75,65 +96,45 @@ class Optimizer(ABC):
                 "The saved optimizer is of another kind, or trained other parameters. "
                 "Use the network and settings that the run was trained with."
             )
-        self.steps = state["steps"]
+        self._steps.fill_(state["steps"])
         for name, moment in self._moments.items():
             moment.copy_(torch.tensor(state["moments"][name]))
 
     @abstractmethod
-    def _step(self, gradient: Tensor) -> None:
-        """Move the parameters. `gradient` may be overwritten."""
+    def _change(self, gradient: Tensor) -> Tensor:
+        """Bring the moments up to date, and return what to subtract from the parameters."""
 
-    def _stretch_of(self, addresses: list[int]) -> Array | None:
-        """The gradient of the parameters at `addresses`, if they are consecutive ones of ours."""
-        if (key := tuple(addresses)) not in self._stretches:
-            ours = [parameter.data_ptr() for parameter in self._parameters]
-            ends = np.cumsum([0, *(parameter.numel() for parameter in self._parameters)])
-            first = ours.index(key[0]) if key[0] in ours else len(ours)
-            found = ours[first : first + len(key)] == addresses
-            stretch = (
-                self._gradient.numpy()[ends[first] : ends[first + len(key)]] if found else None
-            )
-            self._stretches[key] = stretch
-        return self._stretches[key]
+    def _root_mean_square(self, gradient: Tensor, decay: float) -> Tensor:
+        square = self._moments["square"].mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
+        return square.clamp_(min=_NEGLIGIBLE).sqrt()
 
-    def _descend(self, scale: float) -> None:
-        """Step along the direction that has been written over the gradient."""
-        torch._foreach_add_(
-            self._parameters, self._gradient_parts, alpha=-self.learning_rate * scale
+    def _move_to(self, device: torch.device) -> None:
+        self._rate, self._steps = (
+            Dial(self._rate.value, device, self._dtype),
+            self._steps.to(device),
         )
-
-    def _parts(self, flat: Tensor) -> list[Tensor]:
-        parts = torch.split(flat, [parameter.numel() for parameter in self._parameters])
-        return [part.view_as(p) for part, p in zip(parts, self._parameters, strict=True)]
+        self._moments = {name: moment.to(device) for name, moment in self._moments.items()}
 
 
 class Adam(Optimizer):
-    """Kingma and Ba (2015), arXiv:1412.6980, with betas of 0.9 and 0.999."""
+    """Kingma and Ba (2015), arXiv:1412.6980, with betas of 0.9 and 0.999 and an epsilon of 1e-5.
+
+    Args:
+        max_grad_norm: Scale the gradient of all the parameters down to this norm. 0 never does.
+    """
 
     _MOMENTS = ("mean", "square")
 
-    def __init__(
-        self, parameters: Iterable[Tensor], learning_rate: float, max_grad_norm: float
-    ) -> None:
-        super().__init__(parameters, learning_rate, max_grad_norm)
-        self._count = self._gradient.new_zeros(())
-        self._is_fused = _can_fuse(self._gradient.device) and all(
-            p.is_contiguous() and p.dtype == torch.float32 for p in self._parameters
-        )
-
-    def _step(self, gradient: Tensor) -> None:
-        if self._is_fused:
-            means, squares = self._moment_parts
-            count = self._count.fill_(self.steps)
-            _fused(
-                self._parameters, self._gradient_parts, means, squares, count, self.learning_rate
-            )
-            return
-        mean = self._moments["mean"].mul_(0.9).add_(gradient, alpha=0.1)  # an old MPS has no lerp
-        square = self._moments["square"].mul_(0.999).addcmul_(gradient, gradient, value=0.001)
-        correction = math.sqrt(1 - 0.999**self.steps)
-        torch.div(mean, torch.sqrt(square, out=gradient).add_(_EPSILON * correction), out=gradient)
-        self._descend(correction / (1 - 0.9**self.steps))
+    def _change(self, gradient: Tensor) -> Tensor:
+        steps = self._steps.to(self._dtype)
+        first, second = (
+            -(steps * math.log(beta)).expm1() for beta in (0.9, 0.999)
+        )  # 1 - beta ** t
+        correction = second.sqrt()
+        rate, epsilon = self._rate.tensor * correction / first, _EPSILON * correction
+        mean = self._moments["mean"]
+        mean.copy_(hardshrink(torch.add(0.9 * mean, gradient, alpha=0.1), _NEGLIGIBLE))
+        return rate * mean / self._root_mean_square(gradient, 0.999).add_(epsilon)
 
 
 class RMSprop(Optimizer):
@@ -141,47 +142,26 @@ class RMSprop(Optimizer):
 
     _MOMENTS = ("square",)
 
-    def _step(self, gradient: Tensor) -> None:
-        square = self._moments["square"].mul_(0.99).addcmul_(gradient, gradient, value=0.01)
-        gradient.div_(square.sqrt().add_(_EPSILON))
-        self._descend(1.0)
+    def _change(self, gradient: Tensor) -> Tensor:
+        return self._rate.tensor * gradient / self._root_mean_square(gradient, 0.99).add_(_EPSILON)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "rmsprop": RMSprop}
 
 
-def _fused(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    count: Tensor,
-    learning_rate: float,
-) -> None:
-    torch._fused_adam_(
-        parameters,
-        gradients,
-        means,
-        squares,
-        [],
-        [count] * len(parameters),
-        lr=learning_rate,
-        beta1=0.9,
-        beta2=0.999,
-        weight_decay=0.0,
-        eps=_EPSILON,
-        amsgrad=False,
-        maximize=False,
-    )
+def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
+    is_list = isinstance(parameters, Iterable) and not isinstance(parameters, Tensor)
+    given = list(parameters) if is_list else []
+    if not is_list or not all(isinstance(parameter, Tensor) for parameter in given):
+        raise TypeError("parameters must be a list of tensors, such as network.parameters().")
+    if not (trainable := [p for p in dict.fromkeys(given) if p.requires_grad]):
+        raise ValueError("No parameter requires a gradient. Give a fresh network.parameters().")
+    return trainable
 
 
-@cache
-def _can_fuse(device: torch.device) -> bool:
-    """The kernel is not public, so trust it only once it has taken a step of the right size."""
-    weight, mean, square = (torch.zeros(1, device=device) for _ in range(3))
-    one = torch.ones((), device=device)
-    try:
-        _fused([weight], [one.reshape(1).clone()], [mean], [square], one, 0.5)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-    return abs(float(weight) + 0.5) < 1e-3
+def _not_negative(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):
+        raise TypeError(f"{name} must be a number, but it is {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, but it is {value}.")
+    return float(value)

@@ -1,0 +1,25 @@
+"""Records a torch function once, and replays it as machine code. It knows nothing of RL.
+
+    _function      finds the recording for a call; _structure, _reach and _guard decide if it fits
+    _recording     runs the function under _recorder, which writes a _trace, and then undoes it
+    _lowering      turns each operator into _nodes, by its rule in _rules
+    _fusion        joins nodes, and _memory places their buffers
+    _instructions  picks _kernels for each node, and _blocks runs them; _program ties these together
+    _cuda          replays a trace as a CUDA graph instead
+
+Only the modules that an eager call needs are imported here, since the rest need Numba.
+"""
+
+from keelrl._capture._function import Captured, capture, preparing, seconds_preparing
+from keelrl._capture._context import noise_like, refuse
+from keelrl._capture._replay import Replay
+
+__all__ = [
+    "Captured",
+    "Replay",
+    "capture",
+    "noise_like",
+    "preparing",
+    "refuse",
+    "seconds_preparing",
+]

@@ -1,0 +1,369 @@
+"""Watches a function run for real, noting each of torch's operators and how to undo it.
+
+When something cannot be replayed, the recorder notes why and lets the function run on.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from keelrl._capture._context import eager_noise, recording_with
+from keelrl._capture._refusal import RefusalError, users_line
+from keelrl._capture._streams import Streams
+from keelrl._capture._trace import Buffer, Call, Draw, Trace, View, copy_into, find, substitute
+
+aten = torch.ops.aten
+
+_TO_PYTHON = {
+    *("item", "tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "apply_", "map_"),
+    *("__bool__", "__int__", "__float__", "__index__", "__repr__", "__format__"),
+    *("__reduce_ex__", "__deepcopy__", "untyped_storage", "storage"),
+}
+_READS_SIZES_FROM_TENSORS = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence"}
+_ABOUT_SHAPES = {"aten::is_same_size", "aten::_has_compatible_shallow_copy_type", "aten::is_pinned"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Recorder:
+    """
+    Attributes:
+        refusal: The first reason why the trace must not be replayed.
+        externals: By storage, the buffers that were there before the call and are no inputs.
+        seen: The tensors that those were reached through, while they live.
+    """
+
+    def __init__(self, streams: Streams) -> None:
+        self.trace = Trace()
+        self.refusal: RefusalError | None = None
+        self.externals: dict[int, Buffer] = {}
+        self.seen: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.written: set[Buffer] = set()
+        self.devices: set[torch.device] = set()
+        self.optimizer_line: str | None = None
+        self.ran_backward = self.accumulated = self.touched_grad = False
+        self._streams = streams
+        self._own: dict[int, tuple[Buffer, int]] = {}  # with the byte at which the buffer starts
+        self._made: list[tuple[StorageWeakRef, str | None]] = []
+        self._borrowed: set[Buffer] = set()
+        self._undo: dict[View, tuple[Tensor, Tensor]] = {}
+        self._is_paused = self._lists_tensors = False
+        self._operators = _Operators(self)
+        self._inputs: set[Buffer] = set()
+
+    def take_inputs(self, inputs: Sequence[Tensor]) -> None:
+        for tensor in inputs:
+            start, end = View.of(tensor, Buffer(0)).span
+            self._own[tensor.untyped_storage()._cdata] = Buffer(end - start), start
+        self._inputs = {buffer for buffer, _ in self._own.values()}
+        with self._paused():
+            self.trace.inputs = [self.view(tensor) for tensor in inputs]
+
+    def run_recorded(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with recording_with(self), _Functions(self), self._operators:
+            return function(*args, **kwargs)
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or RefusalError(reason, users_line())
+
+    def undo(self) -> None:
+        """Put back every tensor and generator that the function changed."""
+        _restore(list(self._undo.values()))
+        self._streams.rewind()
+
+    @contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        """Undo the call for a while, so that its operators can run again on what they ran on."""
+        after = [(tensor, tensor.clone()) for tensor, _ in self._undo.values()]
+        self.undo()
+        try:
+            yield
+        finally:
+            _restore(after)
+            self._streams.fast_forward()
+
+    def surviving_line(self) -> str | None:
+        """Where a tensor was made that is still alive, if one is."""
+        return next((line or "" for storage, line in self._made if not storage.expired()), None)
+
+    def view(self, tensor: Tensor) -> View:
+        if type(tensor) not in (Tensor, nn.Parameter):
+            raise RefusalError(
+                f"it uses a {type(tensor).__name__}, and not a plain tensor", users_line()
+            )
+        if (
+            tensor.layout is not torch.strided
+            or tensor.is_nested
+            or tensor.is_quantized
+            or tensor.is_conj()
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        ):
+            raise RefusalError(
+                "it uses a tensor that is sparse, nested, quantized or lazy", users_line()
+            )
+        self.devices.add(tensor.device)
+        storage = tensor.untyped_storage()
+        if (key := storage._cdata) not in self._own:
+            buffer = self.externals.setdefault(
+                key, Buffer(storage.nbytes(), storage, storage.data_ptr())
+            )
+            if buffer.address != storage.data_ptr():
+                raise RefusalError("it resizes a tensor from outside", users_line(), may_pass=True)
+            base = tensor if tensor._base is None else tensor._base
+            self.seen[id(base)] = base
+            return View.of(tensor, buffer)
+        buffer, start = self._own[key]
+        view = View.of(tensor, buffer)
+        if buffer not in self._inputs:
+            buffer.nbytes = max(buffer.nbytes, storage.nbytes())
+            return view
+        view = view._replace(offset=view.offset - start // view.dtype.itemsize)
+        if view.numel and not 0 <= view.span[0] <= view.span[1] <= buffer.nbytes:
+            raise RefusalError("it reaches beyond an argument into the same storage", users_line())
+        return view
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """For the recorder's own use of torch."""
+        self._is_paused = True
+        try:
+            yield
+        except RefusalError as refusal:
+            self.refusal = self.refusal or refusal.with_traceback(None)
+        finally:
+            self._is_paused = False
+
+    def _adopt(self, tensor: Tensor) -> View:
+        """A new tensor. The weak reference keeps its storage's key from being used again."""
+        if tensor.layout is torch.strided and type(tensor) is Tensor:
+            storage = tensor.untyped_storage()
+            self._own[storage._cdata] = Buffer(storage.nbytes()), 0
+            self._made.append((StorageWeakRef(storage), users_line()))  # type: ignore[no-untyped-call]
+        return self.view(tensor)
+
+    def _knows(self, tensor: Tensor) -> bool:
+        key = tensor.layout is torch.strided and tensor.untyped_storage()._cdata
+        return key in self._own or key in self.externals
+
+    def draw(self, rng: Any, method: str, like: Tensor) -> Tensor:
+        if not isinstance(rng, np.random.Generator):
+            self.refuse(f"it draws from a {type(rng).__name__}, and not from a NumPy Generator")
+        if self.refusal:
+            return eager_noise(rng, method, like)
+        with self._paused(), self._streams.drawing_from(rng):
+            noise = eager_noise(rng, method, like).clone()
+            self.trace.calls.append(Draw(rng, method, self._adopt(noise)))
+        return noise
+
+    def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Sees what never becomes an operator. What `function` itself calls does not come here."""
+        if self._is_paused or self.refusal:
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        if name in _TO_PYTHON:
+            self._refuse_reading(name)
+        elif name in _READS_SIZES_FROM_TENSORS and any(
+            True for _ in find(Tensor, (args[1:], kwargs))
+        ):
+            self.refuse(f"the shapes from {name} depend on the values in a tensor")
+        elif name in ("__get__", "__set__") and function.__self__ is Tensor.grad:
+            self.touched_grad = True
+        elif function in (Tensor.backward, torch.autograd.backward):
+            self.ran_backward = self.accumulated = self.touched_grad = True
+        elif function is torch.autograd.grad:
+            self.ran_backward = True
+        elif function is nn.functional.one_hot:
+            function = _one_hot
+        self._lists_tensors = _lists_tensors(name, args, kwargs)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._lists_tensors = False
+
+    def on_operator(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_paused or self.refusal:
+            return operator(*args, **kwargs)
+        if operator.namespace == "profiler":
+            if str(args[0]).startswith("Optimizer.step"):
+                self.optimizer_line = users_line() or ""
+            return operator(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self._operators:  # without autograd, these arrive whole
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        if operator is aten.lift_fresh.default:
+            with self._paused():
+                self._constant(args[0])
+            return operator(*args, **kwargs)
+
+        mutated = _mutated(operator, args, kwargs)
+        with ExitStack() as drawing:
+            with self._paused():
+                self._before(operator, args, kwargs, mutated)
+                if torch.Tag.nondeterministic_seeded in operator.tags:
+                    generator = next(find(torch.Generator, (args, kwargs)), None)
+                    generator = generator or _default_generator(args, kwargs)
+                    drawing.enter_context(self._streams.drawing_from(generator))
+            result = operator(*args, **kwargs)
+            with self._paused():
+                drawing.close()
+                if not self.refusal:
+                    self._after(operator, args, kwargs, mutated, result)
+        return result
+
+    def _before(self, operator: Any, args: Any, kwargs: Any, mutated: list[Tensor]) -> None:
+        views = [self.view(tensor) for tensor in find(Tensor, (args, kwargs))]
+        if torch.Tag.dynamic_output_shape in operator.tags and not _has_known_shape(
+            operator, views, kwargs
+        ):
+            self.refuse(
+                f"the shape of {operator.overloadpacket.__name__}'s result depends on the data, "
+                "as with a mask for an index. Use torch.where, or multiply by the mask"
+            )
+        for tensor in mutated:
+            view = self.view(tensor)
+            if not view.buffer.is_external and view.buffer not in self._inputs:
+                continue
+            if torch.Tag.inplace_view in operator.tags:
+                if operator is not aten.detach_.default:
+                    self.refuse(
+                        f"{operator.overloadpacket.__name__} reshapes a tensor from outside"
+                    )
+            elif view.buffer in self._borrowed:
+                self.refuse("it writes to a NumPy array")
+            elif view not in self._undo:
+                self.written.add(view.buffer)
+                self._undo[view] = tensor.detach(), tensor.detach().clone()
+
+    def _after(
+        self, operator: Any, args: Any, kwargs: Any, mutated: list[Tensor], result: Any
+    ) -> None:
+        if isinstance(result, (bool, int, float, complex)):
+            if operator._schema.name not in _ABOUT_SHAPES:
+                self._refuse_reading(operator.overloadpacket.__name__)
+            return
+        results = list(find(Tensor, result))
+        made = {
+            n: self._adopt(tensor) for n, tensor in enumerate(results) if not self._knows(tensor)
+        }
+        if torch.Tag.inplace_view in operator.tags or (results and not made and not mutated):
+            return  # a view, whose layout the next operator to use it will show
+        args, kwargs, result, mutated = substitute(
+            Tensor, self.view, (args, kwargs, result, mutated)
+        )
+        self.trace.calls.append(
+            Call(operator, args, kwargs, result, mutated, made, torch.is_grad_enabled())
+        )  # type: ignore[arg-type]
+
+    def _constant(self, tensor: Tensor) -> None:
+        """From `torch.tensor` or `torch.from_numpy`."""
+        if self._lists_tensors:
+            self.refuse(
+                "making a tensor from a list of tensors reads their values. Use torch.stack"
+            )
+        elif tensor.untyped_storage().resizable():  # the function may go on to change its copy
+            source, out = View.external(tensor.clone()), self._adopt(tensor)
+            self.trace.calls.append(Call(aten.clone.default, (source,), {}, out, [], {0: out}))
+        else:
+            self._borrowed.add(self.view(tensor).buffer)
+
+    def _refuse_reading(self, name: str) -> None:
+        how = {
+            "_local_scalar_dense": ".item()",
+            "__bool__": "a test, as in `if`,",
+            "__repr__": "printing",
+        }
+        remedy = "Return the tensor, or use torch.where"
+        if self.optimizer_line == users_line():
+            remedy = "This torch.optim optimizer does so itself: use keelrl.nn.Adam"
+        elif name == "__bool__":
+            remedy += "; torch.distributions needs validate_args=False"
+        spelt = how.get(name, f"{name[2:-2]}()" if name.startswith("__") else f".{name}()")
+        self.refuse(f"{spelt} takes a tensor's value into Python. {remedy}")
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.on_function(func, args, kwargs or {})
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or else the first operator would import torch's whole compiler, which takes seconds."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.on_operator(func, args, kwargs or {})
+
+
+def _restore(copies: list[tuple[Tensor, Tensor]]) -> None:
+    """The earliest copy of an element wins."""
+    with torch.inference_mode():
+        for tensor, before in reversed(copies):
+            copy_into(tensor, before)
+
+
+def _lists_tensors(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a list that `name` may make a tensor from holds tensors, which it reads unseen."""
+    if name in ("__getitem__", "__setitem__"):
+        lists = list(find(list, args[1:]))
+    elif name in ("tensor", "as_tensor", "asarray", "new_tensor", "new"):
+        lists = [value for value in (*args, *kwargs.values()) if isinstance(value, (list, tuple))]
+    else:
+        return False
+    return any(True for _ in find(Tensor, lists))
+
+
+def _mutated(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    schema = operator._schema
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    names = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    if (
+        "batch_norm" in schema.name
+        and "backward" not in schema.name
+        and given.get("training", True)
+    ):
+        names += ["running_mean", "running_var"]  # which their schemas do not own up to
+    return list(find(Tensor, [given.get(name) for name in names]))
+
+
+def _has_known_shape(operator: Any, views: list[View], kwargs: dict[str, Any]) -> bool:
+    if operator is aten.index.Tensor:
+        return not any(view.dtype in (torch.bool, torch.uint8) for view in views[1:])
+    return kwargs.get("output_size") is not None
+
+
+def _default_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
+    device = kwargs.get("device") or next(
+        (t.device for t in find(Tensor, args)), torch.device("cpu")
+    )
+    if device.type != "cuda":
+        return torch.default_generator
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return torch.cuda.default_generators[
+        torch.cuda.current_device() if device.index is None else device.index
+    ]
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own checks the classes through `.item()`. `scatter` checks them too."""
+    if num_classes < 1 or tensor.dtype != torch.int64:
+        return nn.functional.one_hot(tensor, num_classes)  # type: ignore[no-any-return]
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)

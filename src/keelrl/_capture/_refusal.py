@@ -1,0 +1,54 @@
+"""Why a function cannot be replayed, and where in the user's code."""
+
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_ENGINE, _KEELRL = (str(folder) for folder in Path(__file__).parents[:2])
+_LIBRARIES = (
+    _ENGINE,
+    str(Path(torch.__file__).parent),
+    str(Path(sysconfig.get_path("stdlib"), "copy.py")),
+)
+
+
+class RefusalError(Exception):
+    """Never reaches a caller: the function runs eagerly, and this becomes its `fallback`.
+
+    With `may_pass`, the cause can be a first call's alone, such as making an optimizer's state.
+    """
+
+    def __init__(self, reason: str, line: str | None = None, *, may_pass: bool = False) -> None:
+        super().__init__(f"{line}: {reason}." if line else f"{reason[0].upper()}{reason[1:]}.")
+        self.may_pass = may_pass
+
+    @classmethod
+    def again(cls, message: str) -> "RefusalError":
+        """From an earlier one's text. Keeping the error itself would keep its frames alive."""
+        refusal = cls(message)
+        refusal.args = (message,)
+        return refusal
+
+
+def users_line() -> str | None:
+    """The innermost line of the function being recorded that is not torch's, nor ours if possible."""
+    frame: FrameType | None = sys._getframe(1)
+    ours = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if file.startswith(_ENGINE) and frame.f_code.co_name == "run_recorded":
+            break
+        if not file.startswith(_LIBRARIES):
+            if not file.startswith(_KEELRL):
+                return f"{file}:{frame.f_lineno}"
+            ours = ours or f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ours
+
+
+def line_of(function: object) -> str | None:
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    return code and f"{code.co_filename}:{code.co_firstlineno}"

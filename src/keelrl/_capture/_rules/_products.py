@@ -1,0 +1,132 @@
+"""Matrix products. Each is turned so that vectors run along its longest useful axis."""
+
+import torch
+
+from keelrl._capture._expressions import Expression, UnsupportedError, load
+from keelrl._capture._kernels import PROCESSOR
+from keelrl._capture._lowering import LEAST_SHARED_ELEMENTS, Lowering, rule
+from keelrl._capture._nodes import Product
+from keelrl._capture._trace import View
+
+_LARGEST_RIGHT = 2**19  # elements; once that matrix outgrows the cache, BLAS does better
+_MOST_BATCHES = 64
+_FEWEST_ROWS_TO_TRANSPOSE = 4
+_SWAP = 0, 2, 1
+
+
+@rule("mm", "bmm")
+def _multiply(lowering: Lowering, out: View, left: View, right: View) -> None:
+    product(lowering, out, left, right, None)
+
+
+@rule("mv")
+def _multiply_vector(lowering: Lowering, out: View, matrix: View, vector: View) -> None:
+    product(lowering, out.unsqueeze(1), matrix, vector.unsqueeze(1), None)
+
+
+@rule("addmm", "baddbmm")
+def _multiply_add(
+    lowering: Lowering,
+    out: View,
+    start: View,
+    left: View,
+    right: View,
+    beta: float = 1,
+    alpha: float = 1,
+) -> None:
+    if beta != 1 or alpha != 1:
+        raise UnsupportedError
+    product(lowering, out, left, right, start.expand(out.shape))
+
+
+def product(lowering: Lowering, out: View, left: View, right: View, start: View | None) -> None:
+    """`out = start + left @ right`, with or without an axis of batches."""
+    if out.ndim == 2:
+        out, left, right = (view.unsqueeze(0) for view in (out, left, right))
+        start = start and start.unsqueeze(0)
+    (batch, rows, columns), depth = out.shape, left.shape[2]
+    if out.dtype != torch.float32 or depth * columns > _LARGEST_RIGHT or batch > _MOST_BATCHES:
+        raise UnsupportedError
+    if any(view is not None and view.overlaps(out) for view in (left, right, start)):
+        raise UnsupportedError
+
+    parts = lowering.threads
+    if (
+        batch == 1 < parts
+        and depth % parts == 0
+        and depth >= 4 * max(rows, columns)
+        and depth * max(rows, columns) >= parts * LEAST_SHARED_ELEMENTS
+    ):
+        # A weight's gradient: each thread sums over the samples that are in its own cache.
+        partial = View.new((parts, rows, columns), out.dtype)
+        lefts = left.select(0, 0).unflatten(1, parts).permute((1, 0, 2))
+        product(lowering, partial, lefts, right.select(0, 0).unflatten(0, parts), None)
+        _finish(lowering, out, lowering.reduce("add", load(partial), partial.shape, [0]), start)
+    elif _suits_dot_products(left, right):
+        right = (
+            right
+            if right.strides[1] == 1
+            else _packed(lowering, right.permute(_SWAP)).permute(_SWAP)
+        )
+        terms = load(left.unsqueeze(2)) * right.permute(_SWAP).unsqueeze(1)
+        sums = lowering.reduce("add", terms, (batch, rows, columns, depth), [3])
+        _finish(lowering, out.unsqueeze(3), sums, start and start.unsqueeze(3))
+    elif columns < min(rows, PROCESSOR.lanes // 2 + 1) and left.strides[1] == 1:
+        swapped = View.new((batch, columns, rows), out.dtype)
+        _tiled(lowering, swapped, right.permute(_SWAP), left.permute(_SWAP), None)
+        _finish(lowering, out, load(swapped.permute(_SWAP)), start)
+    elif all(view is None or columns == 1 or view.strides[2] == 1 for view in (out, start)):
+        _tiled(lowering, out, left, right, start)
+    else:
+        plain = View.new(out.shape, out.dtype)
+        _tiled(lowering, plain, left, right, None)
+        _finish(lowering, out, load(plain), start)
+
+
+def _suits_dot_products(left: View, right: View) -> bool:
+    """Where the columns would fill few lanes, or transposing costs more than the product."""
+    (_, rows, depth), columns = left.shape, right.shape[2]
+    is_narrow = columns <= PROCESSOR.lanes // 4
+    is_short = rows < _FEWEST_ROWS_TO_TRANSPOSE and right.strides[1] == 1
+    return (is_narrow or is_short) and left.strides[2] == 1 and depth >= PROCESSOR.lanes
+
+
+def _finish(lowering: Lowering, out: View, value: Expression, start: View | None) -> None:
+    lowering.store(out, value if start is None else value + start)
+
+
+def _tiled(lowering: Lowering, out: View, left: View, right: View, start: View | None) -> None:
+    result = Expression("product", torch.float32)
+    lowering.emit(Product(out, left, _panels(lowering, right, left.shape[1]), start, result))
+
+
+def _panels(lowering: Lowering, right: View, rows: int) -> View:
+    """`[batch, panels, depth, width]`, with consecutive columns.
+
+    Long rows map to few of the cache's sets, so a wide matrix that is read often is copied too.
+    """
+    (batch, depth, columns), strides = right.shape, right.strides
+    width = min(columns, PROCESSOR.tile_columns)
+    shape = batch, -(-columns // width), depth, width
+    is_scattered = strides[1] > 128 and rows >= 64
+    if (strides[2] == 1 or columns == 1) and not is_scattered:
+        return right._replace(shape=shape, strides=(strides[0], width, strides[1], 1))
+    key = right.unsqueeze(0)  # apart from the same matrix's plain copy
+    if key not in lowering.rearranged:
+        packed, whole = View.new(shape, right.dtype), columns // width
+        panels = right.narrow(2, 0, whole * width).unflatten(2, whole).permute((0, 2, 1, 3))
+        lowering.store(packed.narrow(1, 0, whole), panels)
+        if rest := columns % width:
+            lowering.store(
+                packed.select(1, whole).narrow(2, 0, rest), right.narrow(2, columns - rest, rest)
+            )
+        lowering.rearranged[key] = packed
+    return lowering.rearranged[key]
+
+
+def _packed(lowering: Lowering, matrix: View) -> View:
+    if matrix not in lowering.rearranged:
+        packed = View.new(matrix.shape, matrix.dtype)
+        lowering.store(packed, matrix)
+        lowering.rearranged[matrix] = packed
+    return lowering.rearranged[matrix]

@@ -1,0 +1,92 @@
+"""Takes the tensors out of arguments and results, and puts others in their place."""
+
+import copy
+from collections.abc import Hashable, Iterator
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from keelrl._capture._refusal import RefusalError
+
+_PLAIN = {bool, int, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range}
+
+
+class Same:
+    """An object in a key, which equals only itself."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+
+def flatten(value: Any, tensors: list[Tensor], objects: list[object]) -> Hashable:
+    """Append what `value` holds to the lists, and return all about it but the tensors' values."""
+    kind = type(value)
+    if kind is Tensor or kind is nn.Parameter:
+        if value.layout is not torch.strided or value.is_nested:
+            raise RefusalError("it takes or returns a tensor that is sparse or nested")
+        tensors.append(value)
+        return value.dtype, value.shape, value.stride(), value.requires_grad, value.device
+    if kind in _PLAIN:
+        return kind, value
+    if isinstance(value, (float, complex, np.generic, Enum, slice)):
+        return kind, repr(value)  # which tells -0.0 from 0.0, and takes NaN for itself
+    if isinstance(value, dict):
+        return kind, *[(name, flatten(part, tensors, objects)) for name, part in value.items()]
+    if isinstance(value, (tuple, list)):
+        return kind, *[flatten(part, tensors, objects) for part in value]
+    if (names := _field_names(kind)) is not None:
+        return kind, *[flatten(getattr(value, name), tensors, objects) for name in names]
+    if isinstance(value, (np.ndarray, Tensor, set, bytearray)):
+        raise RefusalError(
+            f"it takes or returns a {kind.__name__}, whose contents a replay would not see. "
+            "Use a plain tensor"
+        )
+    objects.append(value)
+    return Same(value)
+
+
+def rebuild(value: Any, tensors: Iterator[Any]) -> Any:
+    """A copy of `value` with the next of `tensors` in place of each tensor or `Slot`."""
+    kind = type(value)
+    if kind is Slot or isinstance(value, Tensor):
+        return next(tensors)
+    if kind is dict:
+        return {name: rebuild(part, tensors) for name, part in value.items()}
+    if isinstance(value, (tuple, list)) and kind is not torch.Size:
+        parts = [rebuild(part, tensors) for part in value]
+        return kind(*parts) if hasattr(value, "_make") else kind(parts)
+    if isinstance(value, dict):
+        mapping = copy.copy(value)
+        for name, part in value.items():
+            mapping[name] = rebuild(part, tensors)
+        return mapping
+    if (names := _field_names(kind)) is not None:
+        record = copy.copy(value)
+        for name in names:
+            object.__setattr__(record, name, rebuild(getattr(value, name), tensors))
+        return record
+    return value
+
+
+class Slot:
+    """Where a tensor goes in a result."""
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    if not is_dataclass(kind) or issubclass(kind, nn.Module):
+        return None
+    return tuple(field.name for field in fields(kind))
