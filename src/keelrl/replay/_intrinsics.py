@@ -12,6 +12,8 @@ from numba.extending import intrinsic
 from keelrl._generators import emit_log, emit_polynomial
 
 _BYTES = ir.IntType(8).as_pointer()
+_CACHE_LINE = 64
+_MOST_PREFETCHED = 320  # in longer rows the processor sees the pattern itself
 _EXP_SERIES = [1 / math.factorial(n) for n in range(14)]
 
 
@@ -39,12 +41,39 @@ def scratch(_context: Any, dtype: Any, size: Any) -> Any:
 @intrinsic
 def prefetch(_context: Any, address: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
-        builder.call(function, [builder.inttoptr(arguments[0], _BYTES), word(0), word(3), word(1)])
+        _emit_prefetch(builder, arguments[0])
 
     return types.void(types.intp), generate
+
+
+@intrinsic
+def prefetch_span(_context: Any, address: Any, size: Any) -> Any:
+    """No branch depends on where the span lies in its cache lines, so none is mispredicted."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        start, size = arguments
+        for offset in range(0, _MOST_PREFETCHED, _CACHE_LINE):
+            with builder.if_then(builder.icmp_signed(">", size, size.type(offset))):
+                _emit_prefetch(builder, builder.add(start, size.type(offset)))
+        with builder.if_then(builder.icmp_signed("<=", size, size.type(_MOST_PREFETCHED))):
+            _emit_prefetch(builder, builder.add(start, builder.sub(size, size.type(1))))
+
+    return types.void(types.intp, types.intp), generate
+
+
+def _emit_prefetch(builder: Any, address: Any) -> None:
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+    builder.call(function, [builder.inttoptr(address, _BYTES), word(0), word(3), word(1)])
+
+
+@intrinsic
+def byte_at(_context: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.zext(builder.load(builder.inttoptr(arguments[0], _BYTES)), cgutils.intp_t)
+
+    return types.intp(types.intp), generate
 
 
 @intrinsic
@@ -53,6 +82,19 @@ def float_at(_context: Any, address: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], ir.FloatType().as_pointer()), align=1)
 
     return types.float32(types.intp), generate
+
+
+@intrinsic
+def differ(_context: Any, one: Any, other: Any, size: Any) -> Any:
+    """Whether the bytes at two addresses do."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES, cgutils.intp_t])
+        memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        pointers = (builder.inttoptr(address, _BYTES) for address in arguments[:2])
+        return cgutils.is_true(builder, builder.call(memcmp, [*pointers, arguments[2]]))
+
+    return types.boolean(types.intp, types.intp, types.intp), generate
 
 
 @intrinsic

@@ -17,7 +17,18 @@ from numba.np.random.generator_core import next_double
 from keelrl._generators import address_of, bit_generator
 from keelrl.kernels import Compiled
 from keelrl.records import Array
-from keelrl.replay._intrinsics import address, copy, copy_field, float_at, power, prefetch, scratch
+from keelrl.replay._intrinsics import (
+    address,
+    byte_at,
+    copy,
+    copy_field,
+    differ,
+    float_at,
+    power,
+    prefetch,
+    prefetch_span,
+    scratch,
+)
 from keelrl.replay._layout import (
     EMPTY,
     EPSILON,
@@ -36,27 +47,10 @@ from keelrl.replay._layout import (
     TRUNCATED,
 )
 
-_CACHE_LINE = 64
-_MOST_PREFETCHED = 320  # in longer rows the processor sees the pattern itself
 _CHUNK = 128  # samples, whose rows stay in the nearest caches while their fields are copied
 _WINDOWS = 3 * _CHUNK
 
 generator_handle = address_of
-
-
-@njit(inline="always")
-def _prefetch_span(start: int, size: int) -> None:
-    for line in range(start & -_CACHE_LINE, start + min(size, _MOST_PREFETCHED), _CACHE_LINE):
-        prefetch(line)
-
-
-@njit(inline="always")
-def _differ(one: Array, row: int, at: int, other: Array, step: int, start: int, size: int) -> bool:
-    """Whether `size` bytes from `one[row, at]` on differ from those at `other[step, start]`."""
-    bits = 0
-    for index in range(size):  # no early exit, so that it is vectorized
-        bits |= one[row, np.uint64(at + index)] != other[step, np.uint64(start + index)]
-    return bits != 0
 
 
 @Compiled
@@ -105,7 +99,8 @@ def write(
     for leaf in range(len(frames) if stack > 1 else 0):
         size, now, then = frames[leaf, 1], frames[leaf, 2], frames[leaf, 3]
         for step in range(len(staged)):
-            if _differ(staged, step, now + size, staged, step, then, (stack - 1) * size):
+            source = address(staged) + step * staged.shape[1]
+            if differ(source + now + size, source + then, (stack - 1) * size):
                 tally[FAULT], tally[FAULT + 1], tally[FAULT + 2] = NOT_SLIDING, step, leaf
                 return NOT_SLIDING
 
@@ -114,10 +109,10 @@ def write(
         env, source = step % len(heads), address(staged) + step * staged.shape[1]
         first, fresh = env * ring, not is_open[env]
         for frame in range(0 if fresh else stack):
-            slot = first + (heads[env] - stack + frame) % ring
+            row = address(rows) + (first + (heads[env] - stack + frame) % ring) * width
             for leaf in range(len(frames)):
                 offset, size, now = frames[leaf, 0], frames[leaf, 1], frames[leaf, 2]
-                fresh |= _differ(rows, slot, offset, staged, step, now + frame * size, size)
+                fresh |= differ(row + offset, source + now + frame * size, size)
         # An episode's first stack takes a row for each frame; then comes the next observation's.
         for frame in range(0 if fresh else stack, stack + 1):
             oldest = first + (heads[env] + stack - 1) % ring  # its stack is about to lose a frame
@@ -145,11 +140,13 @@ def write(
 
 
 @njit(inline="always")
-def _starts_run(rows: Array, ring: int, slot: int, length: int) -> bool:
-    whole: bool = rows[np.uint64(slot), STATUS] != EMPTY
-    for ahead in range(1, length):
-        position = slot % ring
-        whole &= rows[slot - position + (position + ahead) % ring, STATUS] != EMPTY
+def _starts_run(base: int, width: int, ring: int, slot: int, length: int) -> bool:
+    whole: bool = byte_at(base + slot * width + STATUS) != EMPTY
+    if length > 1:
+        first = slot - slot % ring
+        for _ in range(1, length):
+            slot = slot + 1 if slot + 1 < first + ring else first
+            whole &= byte_at(base + slot * width + STATUS) != EMPTY
     return whole
 
 
@@ -159,7 +156,7 @@ def usable(rows: Array, ring: int, slots: Array, length: int) -> Array:
     kept, count = np.empty_like(slots), 0
     for slot in slots:
         kept[count] = slot
-        count += _starts_run(rows, ring, slot, length)
+        count += _starts_run(address(rows), rows.shape[1], ring, slot, length)
     return kept[:count]
 
 
@@ -181,11 +178,11 @@ def draw(rows: Array, heads: Array, tally: Array, generator: int, length: int, s
             for index in candidates:
                 cell = min(int(next_double(bits) * cells), cells - 1)
                 slot = slots[index] = cell // filled * ring + cell % filled if has_gaps else cell
-                _prefetch_span(address(rows) + slot * width, 2 * width)
+                prefetch_span(address(rows) + slot * width, 2 * width)
                 tries -= 1
             for index in candidates:
                 slot = slots[found] = slots[index]
-                found += _starts_run(rows, ring, slot, length)
+                found += _starts_run(address(rows), rows.shape[1], ring, slot, length)
         for _ in range(tries):  # the twin draws a whole round at once
             next_double(bits)
         attempt += 1
@@ -213,16 +210,20 @@ def read(
     last_env = newest = lap = -1
     for chunk in range(0, count, _CHUNK):
         samples = range(chunk, min(chunk + _CHUNK, count))
-        for index in samples:
-            _prefetch_span(base + slots[index] * width, (n_step + 1) * width)
+        for sample in samples:
+            prefetch_span(base + slots[np.uint64(sample)] * width, (n_step + 1) * width)
 
-        for index in samples:
+        for sample in samples:
+            index = np.uint64(sample)  # which spares each use a test for being negative
             env = slots[index] // ring if len(heads) > 1 else 0
             first, start = env * ring, slots[index] - env * ring
             total, discount, steps, end, status = 0.0, 1.0, 0, start, STEP
-            while steps < n_step and status == STEP and rows[first + end, STATUS] != EMPTY:
-                status = rows[first + end, STATUS]
-                total += discount * float_at(base + (first + end) * width + REWARD)
+            while steps < n_step and status == STEP:
+                row = base + (first + end) * width
+                if byte_at(row + STATUS) == EMPTY:
+                    break
+                status = byte_at(row + STATUS)
+                total += discount * float_at(row + REWARD)
                 discount *= gamma
                 steps += 1
                 end = end + 1 if end + 1 < ring else 0
@@ -234,7 +235,7 @@ def read(
                 lap = heads[env] - 1 - newest
             counts[0, index] = (lap + start - ring * (start > newest)) * len(heads) + env
             counts[1, index] = steps
-            at = 3 * (index - chunk)
+            at = 3 * (sample - chunk)
             windows[at], windows[at + 1], windows[at + 2] = first, start, end
 
         for field in range(len(reads)):
