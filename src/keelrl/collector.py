@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keelrl import tree
+from keelrl._acting import Actor, CompiledSteps
 from keelrl._checks import whole_number
 from keelrl._seeds import derive_seed
 from keelrl.envs import Env
 from keelrl.envs._base import RESTARTED
+from keelrl.envs._compiled import CompiledEnv
 from keelrl.nn import Policy
-from keelrl.nn._perceptron import compiled_perceptrons
 from keelrl.nn._policy import require_fit
 from keelrl.records import Array, Rollout, Step
 
@@ -49,9 +50,7 @@ class RolloutSource(ABC):
         With `uniform`, actions are drawn from the action spec, and `raw_action` is zero.
         """
         rollout, returns = self._play(uniform)
-        self._recent_returns.extend(returns[-RECENT_EPISODES:])
-        self.episodes += len(returns)
-        self.steps += rollout.reward.size
+        self._count(rollout.reward.size, returns)
         return rollout
 
     def state_dict(self) -> dict[str, Any]:
@@ -65,6 +64,11 @@ class RolloutSource(ABC):
         self.steps, self.episodes = state["steps"], state["episodes"]
         self._recent_returns = deque(state["recent_returns"], maxlen=RECENT_EPISODES)
 
+    def _count(self, steps: int, returns: Sequence[float]) -> None:
+        self._recent_returns.extend(returns[-RECENT_EPISODES:])
+        self.episodes += len(returns)
+        self.steps += steps
+
     @abstractmethod
     def _play(self, uniform: bool) -> tuple[Rollout, Sequence[float]]:
         """A rollout, and the returns of the episodes that ended in it."""
@@ -73,11 +77,12 @@ class RolloutSource(ABC):
 class Collector(RolloutSource):
     """Fills one preallocated rollout again and again. Episodes carry on from one to the next.
 
-    The last two options change only the rollout: reported returns are whole and unclipped.
+    The first two of these change only the rollout: reported returns are whole and unclipped.
 
     Args:
         clip_reward: Record the sign of each reward.
         episodic_life: Record a termination when `info["lives"]` falls, though the game goes on.
+        capture: Whether acting is replayed as machine code: "auto", "always" or "never".
     """
 
     def __init__(
@@ -89,6 +94,7 @@ class Collector(RolloutSource):
         seed: int = 0,
         clip_reward: bool = False,
         episodic_life: bool = False,
+        capture: str = "auto",
     ) -> None:
         if not isinstance(env, Env):
             raise TypeError(f"Expected a batched environment, but got {env!r}. Use make_env on it.")
@@ -99,6 +105,8 @@ class Collector(RolloutSource):
         self._clip_reward, self._episodic_life = clip_reward, episodic_life
         self._seed = whole_number("seed", seed, at_least=0)
         self._rng = np.random.default_rng(derive_seed(self._seed, "actions"))
+        self._actor = Actor(capture)
+        self._compiled: CompiledSteps | None = None
         self._open_returns = np.zeros(env.num_envs)
         self._lives = np.zeros(env.num_envs)  # 0 until a game's first step has told
         self._has_seen_lives = self._is_mid_step = False
@@ -136,7 +144,7 @@ class Collector(RolloutSource):
         if self.env.load_state_dict(state.get("env")):
             self._obs = tree.copy(tree.from_leaves(self._obs, state["obs"]))
             self._open_returns[:] = state["open_returns"]
-            self._is_mid_step = False
+            self._compiled, self._is_mid_step = None, False
         else:
             self._start_new_episodes()
         if "rng" in state:
@@ -147,13 +155,15 @@ class Collector(RolloutSource):
     def _start_new_episodes(self) -> None:
         self._obs = self.env.reset(seed=derive_seed(self._seed, f"resume at {self.steps}"))
         self._open_returns[:] = self._lives[:] = 0
+        self._compiled = None
         self._is_mid_step = False
 
-    @compiled_perceptrons()
     def _play(self, uniform: bool) -> tuple[Rollout, list[float]]:
         if self._is_mid_step:  # Ctrl-C or an error: where the environments stand is not known
             self._start_new_episodes()
         rollout = self._rollout
+        if not uniform and (compiled := self._compiled_steps()):
+            return rollout, self._run_compiled(compiled.collect)
         if uniform:
             rollout.action[:] = self.env.action_spec.sample(rollout.reward.shape, rng=self._rng)
             rollout.raw_action[:] = 0
@@ -162,7 +172,9 @@ class Collector(RolloutSource):
         while t < len(rollout.reward):
             tree.put(rollout.obs, t, self._obs)
             if not uniform:
-                rollout.action[t], rollout.raw_action[t] = self.policy.explore(self._obs, self._rng)
+                rollout.action[t], rollout.raw_action[t] = self._actor.explore(
+                    self.policy, self._obs, self._rng
+                )
             self._is_mid_step = True
             step = self.env.step(rollout.action[t])
             self._obs, self._is_mid_step = step.obs, False
@@ -180,6 +192,31 @@ class Collector(RolloutSource):
         if self._clip_reward:
             np.sign(rollout.reward, out=rollout.reward)
         return rollout, returns
+
+    def _compiled_steps(self) -> CompiledSteps | None:
+        """The loop above as machine code, if the environment and acting both are by now."""
+        if type(self.env) is not CompiledEnv or self._episodic_life or self._is_mid_step:
+            return None
+        self.env._require_open()
+        acting = self._actor.recorded(self.policy, self._obs, self._rng)
+        if acting is None:
+            return None
+        compiled = self._compiled
+        if compiled is None or compiled.acting is not acting or compiled.env is not self.env:
+            compiled = self._compiled = CompiledSteps(
+                self.env, acting, self._rollout, self._open_returns, self._clip_reward
+            )
+        return compiled if compiled.block else None
+
+    def _run_compiled(self, run: Callable[[], None]) -> list[float]:
+        """`run` takes whole rollouts of compiled steps. Gives the returns of ended episodes."""
+        assert self._compiled is not None
+        self._compiled.obs[...] = self._obs
+        self._is_mid_step = True
+        run()
+        returns = self._compiled.finish()
+        self._obs, self._is_mid_step = self._compiled.obs, False
+        return returns
 
     def _finished_returns(self, step: Step) -> list[float]:
         """Those of the episodes that `step` ended, unless a worker's restart did."""

@@ -18,8 +18,8 @@ def batch_of(action, **fields):
     return Batch(**arrays, action=np.array(action), terminated=None, steps=None, id=None)
 
 
-def set_layer(perceptron, weights, biases):
-    """Of a perceptron with no hidden layer. With one input, `weights` may be a flat list."""
-    (layer,) = perceptron
+def set_layer(mlp, weights, biases):
+    """Of an MLP with no hidden layer. With one input, `weights` may be a flat list."""
+    (layer,) = mlp
     layer.weight.data.copy_(torch.tensor(weights).view_as(layer.weight))
     layer.bias.data.copy_(torch.tensor(biases))

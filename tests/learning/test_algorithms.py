@@ -11,7 +11,7 @@ from toys import Counter
 
 from keelrl import make_env
 from keelrl.algorithms import A2C, PG, PPO, A2CConfig, PGConfig, PPOConfig, _samples
-from keelrl.algorithms._losses import clipped_surrogate, surrogate_slope
+from keelrl.algorithms._losses import clipped_surrogate
 from keelrl.collector import Collector
 from keelrl.errors import DivergedError
 
@@ -88,7 +88,6 @@ def test_the_surrogate_is_flat_only_where_a_ratio_has_gone_far_enough():
     loss.backward()
     assert loss.item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8 + 2.2) / 5)
     assert (5 * log_ratio.grad).tolist() == pytest.approx([0, 1.5, -0.5, 0, -2.2])
-    torch.testing.assert_close(surrogate_slope(log_ratio.detach(), advantage, 0.2), log_ratio.grad)
 
 
 def test_ppo_starts_from_a_ratio_of_one_even_for_clipped_actions():
@@ -121,7 +120,8 @@ def test_an_epoch_uses_each_transition_once_with_its_own_fields():
     batch = _samples.Samples(
         obs={"a": rows}, raw_action=rows, advantage=rows, target=rows, old_log_prob=rows
     )
-    parts = list(batch.minibatches(64, np.random.default_rng(0)))
+    groups = _samples.shuffled(batch, 64, np.random.default_rng(0))
+    parts = [group.next_of(batch) for group in groups for _ in range(len(group))]
     assert [len(part.target) for part in parts] == [33, 32]
     seen = torch.cat([part.target for part in parts])
     assert seen.sort().values.equal(rows)

@@ -75,7 +75,8 @@ def test_dqn_explores_less_as_the_run_goes_on(progress, epsilon):
 class Ones:
     """Stands in for a generator: every standard normal draw is 1."""
 
-    standard_normal = staticmethod(np.ones)
+    def standard_normal(self, size):
+        return np.ones(size)
 
 
 @pytest.mark.parametrize(("noise", "target_action"), [(0.2, 0.7), (9, 0.8)])

@@ -8,12 +8,6 @@ from keelrl.nn._optimizers import Adam, RMSprop
 from keelrl.nn._torch import seeded
 
 
-@pytest.fixture(params=["fused where torch can", "never fused"], autouse=True)
-def either_adam(request, monkeypatch):
-    if request.param == "never fused":
-        monkeypatch.setattr("keelrl.nn._optimizers._can_fuse", lambda _: False)
-
-
 @pytest.mark.parametrize("max_norm", [0, 0.3, 100])
 @pytest.mark.parametrize(
     ("ours", "theirs"),

@@ -5,21 +5,28 @@
     _lowering      turns each operator into _nodes, by its rule in _rules
     _fusion        joins nodes, and _memory places their buffers
     _instructions  picks _kernels for each node, and _blocks runs them; _program ties these together
+    _linking       joins programs and Numba's functions into loops that need no Python
     _cuda          replays a trace as a CUDA graph instead
 
 Only the modules that an eager call needs are imported here, since the rest need Numba.
 """
 
-from keelrl._capture._function import Captured, capture, preparing, seconds_preparing
 from keelrl._capture._context import noise_like, refuse
+from keelrl._capture._function import Captured, capture, preparing, seconds_preparing
+from keelrl._capture._linking import link, sequence
 from keelrl._capture._replay import Replay
 
+MODES = "auto", "always", "never"
+
 __all__ = [
+    "MODES",
     "Captured",
     "Replay",
     "capture",
+    "link",
     "noise_like",
     "preparing",
     "refuse",
     "seconds_preparing",
+    "sequence",
 ]

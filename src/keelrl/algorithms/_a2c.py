@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from keelrl._settings import overriding, setting
-from keelrl.algorithms._losses import policy_gradient_step
+from keelrl.algorithms._losses import policy_gradient_loss
 from keelrl.algorithms._on_policy import OnPolicyAlgorithm, OnPolicyConfig
-from keelrl.algorithms._samples import Samples, gae_samples
+from keelrl.algorithms._samples import Samples
 from keelrl.records import Rollout
 
 
@@ -26,8 +26,7 @@ class A2C(OnPolicyAlgorithm[A2CConfig]):
     _config_type = A2CConfig
 
     def _prepare(self, rollout: Rollout) -> Samples:
-        return gae_samples(
-            self.policy,
+        return self._estimator.gae_samples(
             rollout,
             self._normalize(rollout),
             gamma=self.config.gamma,
@@ -35,5 +34,5 @@ class A2C(OnPolicyAlgorithm[A2CConfig]):
             standardize=self.config.normalize_advantage,
         )
 
-    def _learn(self, batch: Samples) -> dict[str, Tensor]:
-        return policy_gradient_step(self.policy, self._optimizer, batch, self.config)
+    def _loss(self, batch: Samples) -> dict[str, Tensor]:
+        return policy_gradient_loss(self.policy, batch, self.config)

@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -11,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from keelrl._capture import MODES, Captured
 from keelrl._checks import fraction, whole_number
 from keelrl._seeds import derive_seed
 from keelrl._settings import Settings, setting
 from keelrl.errors import DivergedError
 from keelrl.nn import Policy
 from keelrl.nn._encoders import Network
+from keelrl.nn._mlp import ACTIVATIONS
 from keelrl.nn._optimizers import Optimizer
-from keelrl.nn._perceptron import ACTIVATIONS, compiled_perceptrons
 from keelrl.nn._torch import keep_heap, load_weights, resolve_device, weights_of
 
 
@@ -34,10 +34,14 @@ class AlgorithmConfig(Settings):
         (64, 64), "the widths of each network's hidden layers", at_least=1, at_most=2**15
     )
     activation: str = setting("tanh", "the hidden layers' activation", choices=ACTIVATIONS)
+    capture: str = setting(
+        "auto", "replay updates as machine code; auto leaves your own modules eager", choices=MODES
+    )
 
 
 ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
 PolicyT = TypeVar("PolicyT", bound=Policy)
+ResultT = TypeVar("ResultT")
 
 
 class Algorithm(ABC, Generic[ConfigT, PolicyT]):
@@ -71,13 +75,16 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
             seed=derive_seed(self._seed, "weights"),
         ).to(resolve_device(device))
         self._networks: dict[str, nn.Module] = {"policy": self.policy}
-        self._trained_encoders = [self.policy.encoder]
+        self._trained: list[nn.Module] = [self.policy]
+        self._updates = 0
+        self._captured: dict[str, Captured[..., Any]] = {}
+        self._captured_config = config
         self._optimizers: list[Optimizer] = self._set_up()
 
     @property
     def updates(self) -> int:
         """Gradient steps taken. An actor's that goes with a critic's is not counted again."""
-        return self._optimizers[0].steps
+        return self._updates
 
     def state_dict(self) -> dict[str, Any]:
         """The weights, the optimizers and the generator, as arrays and primitives."""
@@ -92,6 +99,7 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
             load_weights(network, state["networks"].get(name, {}))
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+        self._updates = self._optimizers[0].steps
         self._rng.bit_generator.state = state["rng"]
 
     @abstractmethod
@@ -101,27 +109,47 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
     def _set_up(self) -> list[Optimizer]:
         """Add to `_networks`, and return the optimizers: first, one that steps in every update."""
 
-    def _anneal(self, progress: float) -> None:
-        remaining = 1 - fraction("progress", progress) if self.config.anneal else 1
-        for optimizer in self._optimizers:
-            optimizer.learning_rate = self.config.learning_rate * remaining
+    @abstractmethod
+    def _step(self, *arguments: Any, **__: Any) -> dict[str, Tensor]:
+        """Take one gradient step. It is captured, so it must be all tensors from end to end."""
 
-    @contextmanager
-    def _learning(self) -> Iterator[None]:
-        # Only a user's own network can tell the two modes apart.
-        encoders = self._trained_encoders if self.policy._has_own_network else []
+    def _learning_rate(self, progress: Any) -> Any:
+        """At this share of the run, or at each in an array of them."""
+        return self.config.learning_rate * (1 - progress * self.config.anneal)
+
+    def _anneal(self, progress: float) -> None:
+        rate = self._learning_rate(fraction("progress", progress) if self.config.anneal else 0)
+        for optimizer in self._optimizers:
+            optimizer.learning_rate = rate
+
+    def _capture(self, function: Callable[..., ResultT]) -> Captured[..., ResultT]:
+        """`function`, replayed as `config.capture` says. Settings are constants of a recording."""
+        if self._captured_config is not self.config:
+            self._captured, self._captured_config = {}, self.config
+        if function.__name__ not in self._captured:
+            self._captured[function.__name__] = Captured(function, self.config.capture)
+        return self._captured[function.__name__]
+
+    def _gradient_steps(self, count: int, *arguments: Any) -> dict[str, Tensor]:
+        """Call `_step` so many times, and return the last results."""
+        results = self._capture(self._training_step).repeat(count, *arguments)
+        self._updates += count
+        return results
+
+    def _training_step(self, *arguments: Any) -> dict[str, Tensor]:
         try:
-            for encoder in encoders:
-                encoder.train()
-            with torch.enable_grad(), compiled_perceptrons():
-                yield
+            for network in self._trained:
+                network.train()
+            with torch.enable_grad():
+                results = self._step(*arguments)
         finally:
-            for encoder in encoders:
-                encoder.eval()
+            for network in self._trained:
+                network.eval()
+        return {name: result.detach() for name, result in results.items()}
 
     def _report(self, scalars: dict[str, Tensor]) -> dict[str, float]:
         """Bring metrics to the host in one transfer, and stop if any is not finite."""
-        values = torch.stack([scalar.detach() for scalar in scalars.values()]).tolist()
+        values = torch.stack(list(scalars.values())).tolist()
         metrics = dict(zip(scalars, values, strict=True))
         for name, value in metrics.items():
             if not math.isfinite(value):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
@@ -10,9 +11,10 @@ from torch.nn.functional import huber_loss
 from keelrl._checks import fraction
 from keelrl._settings import overriding, setting
 from keelrl.algorithms._off_policy import OffPolicyAlgorithm, OffPolicyConfig, Target, td_target
+from keelrl.nn._dial import Dial
 from keelrl.nn._optimizers import Optimizer
 from keelrl.nn._q_policy import QPolicy
-from keelrl.records import Batch
+from keelrl.records import Array, Batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +41,14 @@ class DQN(OffPolicyAlgorithm[DQNConfig, QPolicy]):
     _action_dtype = torch.int64
 
     def set_exploration(self, progress: float) -> None:
-        left = max(1 - fraction("progress", progress) / self.config.exploration_fraction, 0)
-        self.policy.epsilon = left + (1 - left) * self.config.final_epsilon
+        self.policy.epsilon = self._epsilon(fraction("progress", progress))
+
+    def _epsilon(self, progress: Any) -> Any:
+        left = np.maximum(1 - progress / self.config.exploration_fraction, 0)
+        return left + (1 - left) * self.config.final_epsilon
+
+    def _schedules(self, progress: Array) -> dict[Dial, Array]:
+        return super()._schedules(progress) | {self.policy._epsilon: self._epsilon(progress)}
 
     def _make_policy(self, **arguments: Any) -> QPolicy:
         return QPolicy(**arguments, dueling=self.config.dueling, epsilon=self.config.final_epsilon)
@@ -64,8 +72,6 @@ class DQN(OffPolicyAlgorithm[DQNConfig, QPolicy]):
         losses = huber_loss(value, target, reduction="none", delta=self.config.huber_delta)
         loss = (losses * batch.weight).mean()
         grad_norm = self._optimizer.minimize(loss)
-        if self.updates % self.config.target_every == 0:
-            self._target.follow(1.0)
 
         value = value.detach()
         return {
@@ -74,6 +80,13 @@ class DQN(OffPolicyAlgorithm[DQNConfig, QPolicy]):
             "grad_norm": grad_norm,
             "td_error": value - target,
         }
+
+    def _is_due(self, update: Any) -> Any:
+        return update % self.config.target_every == 0
+
+    def _learn_delayed(self, batch: Batch) -> dict[str, Tensor]:
+        self._target.follow(1.0)
+        return {}
 
 
 def _of_choice(values: Tensor, choice: Tensor) -> Tensor:

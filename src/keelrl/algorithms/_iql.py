@@ -47,7 +47,7 @@ class IQL(OfflineAlgorithm[IQLConfig]):
         self._critics = critics.to(self.policy.device)
         self._target_critics = Target(self._critics, self.policy)
         self._networks |= {"critics": self._critics, "target_critics": self._target_critics.network}
-        self._trained_encoders.append(self._critics.encoder)
+        self._trained.append(self._critics)
         # Adam scales each weight's step alone, so one serves for all the networks.
         self._optimizer = self._adam(*self.policy.parameters(), *self._critics.parameters())
         return [self._optimizer]

@@ -7,7 +7,6 @@ from torch.nn.functional import mse_loss
 from keelrl.algorithms._on_policy import OnPolicyConfig
 from keelrl.algorithms._samples import Samples
 from keelrl.nn import ActorCritic, Distribution
-from keelrl.nn._optimizers import Optimizer
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
@@ -17,38 +16,25 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -
     return -torch.minimum(ratio * advantage, clipped * advantage).mean()
 
 
-def surrogate_slope(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """The derivative of `clipped_surrogate` by each log-probability, far cheaper than by autograd.
-
-    It is `-ratio * A / batch` until `ratio * A` passes `A + e * |A|`, and then zero.
-    """
-    gain = log_ratio.exp().mul_(advantage)
-    is_clipped = gain > torch.add(advantage, advantage.abs(), alpha=clip_range)
-    return gain.masked_fill_(is_clipped, 0).div_(-gain.shape[0])
-
-
-def total_loss(
-    policy_loss: Tensor, value_loss: Tensor, distribution: Distribution, config: OnPolicyConfig
-) -> Tensor:
-    """`policy_loss + value_coef * value_loss - entropy_coef * entropy`."""
-    loss = torch.add(policy_loss, value_loss, alpha=config.value_coef)
-    if config.entropy_coef:
-        loss = torch.sub(loss, distribution.entropy().mean(), alpha=config.entropy_coef)
-    return loss
-
-
-def policy_gradient_step(
-    policy: ActorCritic, optimizer: Optimizer, batch: Samples, config: OnPolicyConfig
+def with_critic_and_entropy(
+    policy_loss: Tensor,
+    distribution: Distribution,
+    value: Tensor,
+    batch: Samples,
+    config: OnPolicyConfig,
 ) -> dict[str, Tensor]:
-    """One step on `-mean(log_prob * A)`, with the critic fitted to its targets beside it."""
+    """`policy_loss + value_coef * value_loss - entropy_coef * entropy`, and those three terms."""
+    value_loss, entropy = mse_loss(value, batch.target), distribution.entropy().mean()
+    loss = policy_loss + config.value_coef * value_loss
+    if config.entropy_coef:
+        loss = loss - config.entropy_coef * entropy
+    return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+
+def policy_gradient_loss(
+    policy: ActorCritic, batch: Samples, config: OnPolicyConfig
+) -> dict[str, Tensor]:
+    """`-mean(log_prob * A)`, with the critic fitted to its targets beside it."""
     distribution, value = policy.distribution_and_value(batch.obs)
     policy_loss = -(distribution.log_prob(batch.raw_action) * batch.advantage).mean()
-    value_loss = mse_loss(value, batch.target)
-    entropy = distribution.entropy().mean()  # before the step changes the deviations
-    grad_norm = optimizer.minimize(total_loss(policy_loss, value_loss, distribution, config))
-    return {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "grad_norm": grad_norm,
-    }
+    return with_critic_and_entropy(policy_loss, distribution, value, batch, config)

@@ -13,8 +13,9 @@ from keelrl._seeds import derive_seed
 from keelrl._settings import overriding, setting
 from keelrl.algorithms._algorithm import Algorithm, AlgorithmConfig, PolicyT
 from keelrl.nn import Policy
+from keelrl.nn._dial import Dial
 from keelrl.nn._optimizers import Adam
-from keelrl.records import Batch
+from keelrl.records import Array, Batch
 from keelrl.replay import Prioritized, ReplayBuffer
 
 
@@ -41,6 +42,13 @@ class OffPolicyConfig(BatchConfig):
         0.4, "the weights' exponent at first; it rises to 1 over the run", at_least=0, at_most=1
     )
 
+    def _updates_by(self, steps: Any) -> Any:
+        """The gradient steps that so many transitions have earned. Like the next, it takes arrays."""
+        return np.int64(np.maximum(steps - self.warmup_steps, 0) * self.updates_per_step)
+
+    def _beta_at(self, progress: Any) -> Any:
+        return 1 - (1 - self.priority_beta) * (1 - progress)
+
 
 BatchConfigT = TypeVar("BatchConfigT", bound=BatchConfig)
 ConfigT = TypeVar("ConfigT", bound=OffPolicyConfig)
@@ -61,12 +69,22 @@ class BatchAlgorithm(Algorithm[BatchConfigT, PolicyT]):
         if not isinstance(batch, Batch) or batch.reward.ndim != 1:
             raise TypeError("update takes a batch of transitions, as from ReplayBuffer.sample.")
         self._anneal(progress)
-        with self._learning():
-            results = self._learn(self._on_device(batch))
-        return {name: result.detach() for name, result in results.items()}
+        return self._gradient_steps(1, self._on_device(batch), self._is_due(self.updates + 1))
 
     @abstractmethod
     def _learn(self, batch: Batch) -> dict[str, Tensor]: ...
+
+    def _is_due(self, update: Any) -> Any:
+        """Whether `_learn_delayed` follows this update, counting from 1, or each in an array."""
+        return update < 0
+
+    def _learn_delayed(self, batch: Batch) -> dict[str, Tensor]:
+        """What only some updates do. A recording holds no branch, so these have their own."""
+        return {}
+
+    def _step(self, batch: Batch, is_due: bool) -> dict[str, Tensor]:
+        results = self._learn(batch)
+        return results | self._learn_delayed(batch) if is_due else results
 
     def _adam(self, *parameters: Tensor) -> Adam:
         return Adam(parameters, self.config.learning_rate, self.config.max_grad_norm)
@@ -110,6 +128,10 @@ class OffPolicyAlgorithm(BatchAlgorithm[ConfigT, PolicyT]):
     def set_exploration(self, progress: float) -> None:
         """Make `policy` explore as it should once this share of the run is done."""
 
+    def _schedules(self, progress: Array) -> dict[Dial, Array]:
+        """What `update` and `set_exploration` set, at each of these shares of the run."""
+        return {optimizer._rate: self._learning_rate(progress) for optimizer in self._optimizers}
+
 
 class Target(Generic[ModuleT]):
     """A frozen copy of a network, which follows it on request and shares the normalizers."""
@@ -131,7 +153,10 @@ class Target(Generic[ModuleT]):
     def follow(self, share: float) -> None:
         """Move this `share` of the way to the online weights. Buffers are copied whole."""
         target, online = self._weights
-        if target[0].device.type == "mps":  # which has no lerp in torch 2.0
+        if share == 1:
+            for ours, theirs in zip(target, online, strict=True):
+                ours.copy_(theirs)
+        elif target[0].device.type == "mps":  # which has no lerp in torch 2.0
             torch._foreach_mul_(target, 1 - share)
             torch._foreach_add_(target, online, alpha=share)
         else:

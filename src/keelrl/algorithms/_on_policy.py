@@ -10,10 +10,9 @@ from torch import Tensor
 
 from keelrl._settings import setting
 from keelrl.algorithms._algorithm import Algorithm, AlgorithmConfig
-from keelrl.algorithms._samples import Samples
+from keelrl.algorithms._samples import Estimator, Minibatches, Samples
 from keelrl.nn import ActorCritic
 from keelrl.nn._optimizers import OPTIMIZERS, Optimizer
-from keelrl.nn._perceptron import compiled_perceptrons
 from keelrl.records import Array, Rollout
 from keelrl.returns import running_sums
 
@@ -43,10 +42,7 @@ class OnPolicyAlgorithm(Algorithm[ConfigT, ActorCritic]):
         if not hasattr(rollout, "raw_action"):
             raise TypeError("update takes a rollout, as from Collector.collect.")
         self._anneal(progress)
-        with compiled_perceptrons():
-            batch = self._prepare(rollout)
-        with self._learning():
-            return self._report(self._learn(batch))
+        return self._report(self._learn_from(self._prepare(rollout)))
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "open_returns": self._open_returns.copy()}
@@ -60,8 +56,20 @@ class OnPolicyAlgorithm(Algorithm[ConfigT, ActorCritic]):
         """Work out the advantages and value targets."""
 
     @abstractmethod
-    def _learn(self, batch: Samples) -> dict[str, Tensor]:
-        """Take the gradient steps."""
+    def _loss(self, batch: Samples) -> dict[str, Tensor]:
+        """The "loss" to minimize, and the statistics to report."""
+
+    def _learn_from(self, samples: Samples) -> dict[str, Tensor]:
+        return self._gradient_steps(1, samples)
+
+    def _step(self, samples: Samples, minibatches: Minibatches | None = None) -> dict[str, Tensor]:
+        terms = self._loss(samples if minibatches is None else minibatches.next_of(samples))
+        grad_norm = self._optimizer.minimize(terms.pop("loss"))
+        return terms | {"grad_norm": grad_norm}
+
+    @property
+    def _estimator(self) -> Estimator:
+        return Estimator(self.policy, self._capture)
 
     def _make_policy(self, **arguments: Any) -> ActorCritic:
         return ActorCritic(**arguments, log_std=self.config.log_std)

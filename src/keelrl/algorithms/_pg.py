@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from keelrl._settings import overriding
-from keelrl.algorithms._losses import policy_gradient_step
+from keelrl.algorithms._losses import policy_gradient_loss
 from keelrl.algorithms._on_policy import OnPolicyAlgorithm, OnPolicyConfig
-from keelrl.algorithms._samples import Samples, make_samples, values
+from keelrl.algorithms._samples import Samples, make_samples
 from keelrl.records import Rollout
 from keelrl.returns import discounted_returns
 
@@ -29,7 +29,7 @@ class PG(OnPolicyAlgorithm[PGConfig]):
 
     def _prepare(self, rollout: Rollout) -> Samples:
         reward = self._normalize(rollout)
-        baseline, next_value = values(self.policy, rollout)
+        baseline, next_value = self._estimator.values(rollout)
         returns = discounted_returns(
             reward, next_value, rollout.terminated, rollout.truncated, gamma=self.config.gamma
         )
@@ -38,5 +38,5 @@ class PG(OnPolicyAlgorithm[PGConfig]):
             self.policy, rollout, returns - baseline, returns, standardize=standardize
         )
 
-    def _learn(self, batch: Samples) -> dict[str, Tensor]:
-        return policy_gradient_step(self.policy, self._optimizer, batch, self.config)
+    def _loss(self, batch: Samples) -> dict[str, Tensor]:
+        return policy_gradient_loss(self.policy, batch, self.config)

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from keelrl._settings import setting
-from keelrl.algorithms._losses import clipped_surrogate, surrogate_slope, total_loss
+from keelrl.algorithms._losses import clipped_surrogate, with_critic_and_entropy
 from keelrl.algorithms._on_policy import OnPolicyAlgorithm, OnPolicyConfig
-from keelrl.algorithms._samples import Samples, gae_samples, log_probs_and_values
+from keelrl.algorithms._samples import Samples, shuffled
 from keelrl.records import Rollout
 
 
@@ -28,9 +26,8 @@ class PPO(OnPolicyAlgorithm[PPOConfig]):
 
     def _prepare(self, rollout: Rollout) -> Samples:
         # Before the normalizers move, so that these are the odds that the actions really had.
-        old_log_prob, value = log_probs_and_values(self.policy, rollout)
-        batch = gae_samples(
-            self.policy,
+        old_log_prob, value = self._estimator.log_probs_and_values(rollout)
+        batch = self._estimator.gae_samples(
             rollout,
             self._normalize(rollout),
             gamma=self.config.gamma,
@@ -41,27 +38,23 @@ class PPO(OnPolicyAlgorithm[PPOConfig]):
         batch.old_log_prob = old_log_prob
         return batch
 
-    def _learn(self, batch: Samples) -> dict[str, Tensor]:
+    def _learn_from(self, samples: Samples) -> dict[str, Tensor]:
         config = self.config
+        if len(samples.target) <= config.minibatch_size:
+            return self._gradient_steps(config.epochs, samples)
         for _ in range(config.epochs):
-            for minibatch in batch.minibatches(config.minibatch_size, self._rng):
-                assert minibatch.old_log_prob is not None
-                distribution, value = self.policy.distribution_and_value(minibatch.obs)
-                log_prob = distribution.log_prob(minibatch.raw_action)
-                log_ratio = log_prob.detach() - minibatch.old_log_prob
-                slope = surrogate_slope(log_ratio, minibatch.advantage, config.clip_range)
-                value_loss = mse_loss(value, minibatch.target)
-                # The first term has the surrogate's gradient, though not its value.
-                loss = total_loss(log_prob.dot(slope), value_loss, distribution, config)
-                grad_norm = self._optimizer.minimize(loss)
+            for minibatches in shuffled(samples, config.minibatch_size, self._rng):
+                results = self._gradient_steps(len(minibatches), samples, minibatches)
+        return results
 
-        with torch.no_grad():
-            change = log_ratio.expm1()
-            return {
-                "policy_loss": clipped_surrogate(log_ratio, minibatch.advantage, config.clip_range),
-                "value_loss": value_loss,
-                "entropy": distribution.entropy().mean(),
-                "grad_norm": grad_norm,
-                "approx_kl": (change - log_ratio).mean(),
-                "clip_fraction": (change.abs() > config.clip_range).float().mean(),
-            }
+    def _loss(self, batch: Samples) -> dict[str, Tensor]:
+        assert batch.old_log_prob is not None
+        config = self.config
+        distribution, value = self.policy.distribution_and_value(batch.obs)
+        log_ratio = distribution.log_prob(batch.raw_action) - batch.old_log_prob
+        policy_loss = clipped_surrogate(log_ratio, batch.advantage, config.clip_range)
+        change = log_ratio.detach().expm1()
+        return with_critic_and_entropy(policy_loss, distribution, value, batch, config) | {
+            "approx_kl": (change - log_ratio.detach()).mean(),
+            "clip_fraction": (change.abs() > config.clip_range).float().mean(),
+        }

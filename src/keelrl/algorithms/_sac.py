@@ -47,7 +47,7 @@ class SAC(TwinCriticAlgorithm[SACConfig]):
 
         action, log_prob = self.policy.draw(batch.obs, self._rng)
         entropy = -log_prob.mean()
-        value = self._critics.judge(batch.obs, action, both=True).mean()
+        value = self._critics.for_actor(batch.obs, action, both=True).mean()
         policy_loss = -(value + temperature * entropy)
         surplus = entropy.detach() - self.config.target_entropy * self.policy.head.width
         self._actor_optimizer.minimize(policy_loss + self._log_temperature * surplus)

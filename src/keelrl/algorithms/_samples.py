@@ -1,7 +1,8 @@
 """From a time-major rollout to the flat tensors that a gradient step takes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from keelrl.returns import gae
 from keelrl.tree import Tree
 
 _VALUES_A_PASS = 2**22  # bounds the memory of a pass over a rollout of images
+_ROWS_A_PASS = 2048  # keeps a small network's activations in the cache
 
 
 @dataclass(slots=True, kw_only=True)
@@ -27,27 +29,37 @@ class Samples:
     target: Tensor
     old_log_prob: Tensor | None = None
 
-    def minibatches(self, size: int, rng: np.random.Generator) -> Iterator["Samples"]:
-        """One shuffled pass, in equal parts of at most `size`, so that none is a tiny remainder."""
-        count = len(self.target)
-        if count <= size:
-            yield self
-            return
-        order = torch.from_numpy(rng.permutation(count)).to(self.target.device)
-        for rows in order.tensor_split(-(-count // size)):
-            yield self._select(rows)
 
-    def _select(self, rows: Tensor) -> "Samples":
-        def select(tensor: Tensor) -> Tensor:
-            return tensor.index_select(0, rows)
+@dataclass(slots=True)
+class Minibatches:
+    """The rows of minibatches of one size. All is in tensors, so that taking one is captured."""
 
-        return Samples(
-            obs=tree.map_leaves(select, self.obs),
-            raw_action=select(self.raw_action),
-            advantage=select(self.advantage),
-            target=select(self.target),
-            old_log_prob=None if self.old_log_prob is None else select(self.old_log_prob),
-        )
+    rows: Tensor
+    taken: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def next_of(self, samples: Samples) -> Samples:
+        rows = self.rows.index_select(0, self.taken)[0]
+        self.taken += 1
+
+        def select(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.index_select(0, rows)
+
+        parts = {field.name: getattr(samples, field.name) for field in fields(samples)}
+        return Samples(**tree.map_leaves(select, parts))
+
+
+def shuffled(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[Minibatches]:
+    """One pass, in equal parts of at most `size`, so that none is a tiny remainder."""
+    count, device = len(samples.target), samples.target.device
+    length, longer = divmod(count, -(-count // size))
+    order = np.split(rng.permutation(count), [longer * (length + 1)])
+    for rows, width in zip(order, (length + 1, length), strict=True):
+        if len(rows):
+            table = torch.from_numpy(rows.reshape(-1, width)).to(device)
+            yield Minibatches(table, table.new_zeros(1))
 
 
 def make_samples(
@@ -63,65 +75,83 @@ def make_samples(
     )
 
 
-def gae_samples(
-    policy: ActorCritic,
-    rollout: Rollout,
-    reward: Array,
-    *,
-    gamma: float,
-    lam: float,
-    standardize: bool,
-    known_value: Tensor | None = None,
-) -> Samples:
-    value, next_value = values(policy, rollout, known_value)
-    endings = rollout.terminated, rollout.truncated
-    advantage = gae(reward, value, next_value, *endings, gamma=gamma, lam=lam)
-    return make_samples(policy, rollout, advantage, advantage + value, standardize=standardize)
+@dataclass(slots=True)
+class Estimator:
+    """Runs a policy over a whole rollout, in passes of a few shapes, which `capture` replays."""
+
+    policy: ActorCritic
+    capture: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+
+    def gae_samples(
+        self,
+        rollout: Rollout,
+        reward: Array,
+        *,
+        gamma: float,
+        lam: float,
+        standardize: bool,
+        known_value: Tensor | None = None,
+    ) -> Samples:
+        value, next_value = self.values(rollout, known_value)
+        endings = rollout.terminated, rollout.truncated
+        advantage = gae(reward, value, next_value, *endings, gamma=gamma, lam=lam)
+        target = advantage + value
+        return make_samples(self.policy, rollout, advantage, target, standardize=standardize)
+
+    def log_probs_and_values(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
+        """Of each action as it was drawn, before clipping, and of its observation."""
+        obs, action = tree.flatten_time(rollout.obs), _flat_tensor(rollout.raw_action, self.policy)
+        log_prob, value = self._in_passes(_log_prob_and_value, obs, action)
+        return log_prob, value
+
+    def values(self, rollout: Rollout, known: Tensor | None = None) -> tuple[Array, Array]:
+        """The critic's values of `obs`, unless they are `known`, and of `next_obs`. `[time, env]`.
+
+        Most next observations are the following row's, so only the others are evaluated: those at
+        a time limit and those in the last row. After a termination the entry means nothing.
+        """
+        cut = rollout.truncated.copy()
+        cut[-1] = True
+        rows, num_envs = np.flatnonzero(cut), cut.shape[1]
+        padded = np.resize(rows, len(rows) + -len(rows) % num_envs)
+        final_obs = tree.take(tree.flatten_time(rollout.next_obs), padded)
+
+        of_obs = self._in_passes(_value, tree.flatten_time(rollout.obs)) if known is None else known
+        of_final_obs = self._in_passes(_value, final_obs, most_rows=num_envs)[: len(rows)]
+        estimates = of_obs.cpu().numpy(), of_final_obs.cpu().numpy()
+        if not all(np.isfinite(estimate).all() for estimate in estimates):
+            raise DivergedError("Training diverged: the critic gives NaN. Lower learning_rate.")
+        value = estimates[0].reshape(cut.shape)
+        next_value = np.roll(value, -1, axis=0)
+        next_value[cut] = estimates[1]
+        return value, next_value
+
+    @torch.no_grad()
+    def _in_passes(
+        self,
+        function: Callable[..., Tensor],
+        obs: Tree,
+        *others: Any,
+        most_rows: int = _ROWS_A_PASS,
+    ) -> Tensor:
+        """Results have the rows along their last axis."""
+        leaves, policy, captured = tree.leaves(obs), self.policy, self.capture(function)
+        count = len(leaves[0])
+        size = max(1, min(_VALUES_A_PASS * count // sum(leaf.size for leaf in leaves), most_rows))
+        passes = [
+            captured(policy, policy.to_tensors(tree.take(obs, rows)), *tree.take(others, rows))
+            for rows in (slice(start, start + size) for start in range(0, count, size))
+        ]
+        return torch.cat(passes, -1)
 
 
-def log_probs_and_values(policy: ActorCritic, rollout: Rollout) -> tuple[Tensor, Tensor]:
-    """Of each action as it was drawn, before clipping, and of its observation. `[time * env]`."""
-    action = _flat_tensor(rollout.raw_action, policy)
-
-    def both(obs: Tree, rows: slice) -> Tensor:
-        distribution, value = policy.distribution_and_value(obs)
-        return torch.stack([distribution.log_prob(action[rows]), value], 1)
-
-    log_prob, value = _in_passes(policy, tree.flatten_time(rollout.obs), both).T.contiguous()
-    return log_prob, value
+def _value(policy: ActorCritic, obs: Tree) -> Tensor:
+    return policy.value(obs)
 
 
-def values(
-    policy: ActorCritic, rollout: Rollout, known: Tensor | None = None
-) -> tuple[Array, Array]:
-    """The critic's values of `obs`, unless they are `known`, and of `next_obs`. `[time, env]`.
-
-    Most next observations are the following row's, so only the others are evaluated: those at a
-    time limit and those in the last row. After a termination the entry means nothing.
-    """
-    cut = rollout.truncated.copy()
-    cut[-1] = True
-
-    def of(rows: Tree) -> Tensor:
-        return _in_passes(policy, rows, lambda obs, _: policy.value(obs))
-
-    of_obs = of(tree.flatten_time(rollout.obs)) if known is None else known
-    estimates = of_obs.cpu().numpy(), of(tree.take(rollout.next_obs, cut)).cpu().numpy()
-    if not all(np.isfinite(estimate).all() for estimate in estimates):
-        raise DivergedError("Training diverged: the critic gives NaN. Lower learning_rate.")
-    value = estimates[0].reshape(cut.shape)
-    next_value = np.roll(value, -1, axis=0)
-    next_value[cut] = estimates[1]
-    return value, next_value
-
-
-@torch.no_grad()
-def _in_passes(policy: ActorCritic, obs: Tree, function: Callable[[Tree, slice], Tensor]) -> Tensor:
-    leaves = tree.leaves(obs)
-    count = len(leaves[0])
-    size = max(1, _VALUES_A_PASS * count // sum(leaf.size for leaf in leaves))
-    parts = [slice(start, start + size) for start in range(0, count, size)]
-    return torch.cat([function(policy.to_tensors(tree.take(obs, rows)), rows) for rows in parts])
+def _log_prob_and_value(policy: ActorCritic, obs: Tree, action: Tensor) -> Tensor:
+    distribution, value = policy.distribution_and_value(obs)
+    return torch.stack([distribution.log_prob(action), value])
 
 
 def _flat_tensor(array: Array, policy: ActorCritic) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keelrl._capture import noise_like
 from keelrl._settings import setting
 from keelrl.algorithms._off_policy import Target, td_target
 from keelrl.algorithms._twin_critics import TwinCriticAlgorithm, TwinCriticConfig
-from keelrl.nn._distributions import noise_like
 from keelrl.nn._optimizers import Optimizer
 from keelrl.nn._squashed import SquashedActor
 from keelrl.records import Batch
@@ -44,12 +44,15 @@ class TD3(TwinCriticAlgorithm[TD3Config]):
             noise = config.target_noise * noise_like(action, self._rng)
             action += noise.clamp_(-config.target_noise_clip, config.target_noise_clip)
             next_value = self._target_critics.network(batch.next_obs, action.clamp_(-1, 1)).amin(0)
-        results = self._fit_critics(batch, td_target(batch, next_value))
+        return self._fit_critics(batch, td_target(batch, next_value))
 
-        if self.updates % config.policy_delay == 0:
-            action = self.policy.best_raw_action(batch.obs)
-            results["policy_loss"] = -self._critics.judge(batch.obs, action, both=False).mean()
-            self._actor_optimizer.minimize(results["policy_loss"])
-            self._target_actor.follow(config.tau)
-            self._target_critics.follow(config.tau)
-        return results
+    def _is_due(self, update: Any) -> Any:
+        return update % self.config.policy_delay == 0
+
+    def _learn_delayed(self, batch: Batch) -> dict[str, Tensor]:
+        action = self.policy.best_raw_action(batch.obs)
+        policy_loss = -self._critics.for_actor(batch.obs, action, both=False).mean()
+        self._actor_optimizer.minimize(policy_loss)
+        self._target_actor.follow(self.config.tau)
+        self._target_critics.follow(self.config.tau)
+        return {"policy_loss": policy_loss}

@@ -27,7 +27,7 @@ class TwinCriticAlgorithm(OffPolicyAlgorithm[ConfigT, SquashedActor]):
         self._critics = critics.to(self.policy.device)
         self._target_critics = Target(self._critics, self.policy)
         self._networks |= {"critics": self._critics, "target_critics": self._target_critics.network}
-        self._trained_encoders.append(self._critics.encoder)
+        self._trained.append(self._critics)
         self._critic_optimizer = self._adam(*self._critics.parameters())
         return [self._critic_optimizer]
 

@@ -39,9 +39,12 @@ def print_json(result: dict[str, Any]) -> None:
 def report_run(run: Run, *, as_json: bool) -> None:
     if as_json:
         names = "steps", "updates", "episodes", "mean_return", "normalized_score", "train_seconds"
-        print_json({"path": str(run.path), **{name: getattr(run, name) for name in names}})
+        values = {name: getattr(run, name) for name in (*names, "captured", "fallback")}
+        print_json({"path": str(run.path), **values})
         return
     print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
+    if run.fallback:
+        print(f"The updates ran eagerly, which is slower. {run.fallback}")
     is_offline = run.mean_return is not None and not run.episodes
     if run.mean_return is None:
         print("No episode has ended yet, so there is no score. Is there a time limit?")

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from keelrl.nn._actions import ChoiceHead
 from keelrl.nn._actor_critic import ActorCritic
 from keelrl.nn._encoders import OneHot, as_pair
-from keelrl.nn._perceptron import Perceptron
+from keelrl.nn._mlp import MLP
 from keelrl.nn._torch import seeded
 from keelrl.specs import MultiDiscrete
 from keelrl.tree import Tree
 
 
 class ActionValues(nn.Module):
-    """Two perceptrons over a copy of the policy's encoder, with the policy's normalizers.
+    """Two MLPs over a copy of the policy's encoder, with the policy's normalizers.
 
     A Discrete action picks one of their outputs, as in DQN. Any other is an input, one-hot where
     it is made of choices.
@@ -33,7 +33,7 @@ class ActionValues(nn.Module):
         inputs, outputs = (inputs, head.width) if self._picks_output else (inputs + head.width, 1)
         layers = policy._options["hidden"], policy._options["activation"]
         with seeded(seed):
-            self.pair = nn.ModuleList(Perceptron(inputs, *layers, outputs, 0.1) for _ in range(2))
+            self.pair = nn.ModuleList(MLP(inputs, *layers, outputs, 0.1) for _ in range(2))
         self.eval()
 
     def forward(self, obs: Tree, raw_action: Tensor) -> Tensor:
@@ -44,4 +44,4 @@ class ActionValues(nn.Module):
         else:
             inputs = torch.cat([features, self.action_encoder(raw_action)], 1)
             values = [critic(inputs) for critic in self.pair]
-        return torch.cat(values, 1).T
+        return torch.stack(values).squeeze(2)

@@ -9,18 +9,18 @@ from torch import Tensor
 from keelrl.nn._actions import action_head
 from keelrl.nn._distributions import Distribution
 from keelrl.nn._encoders import Network
+from keelrl.nn._mlp import MLP
 from keelrl.nn._normalizer import Normalizer
-from keelrl.nn._perceptron import Perceptron
 from keelrl.nn._policy import Policy
 from keelrl.nn._torch import seeded
 from keelrl.tree import Tree
 
 
 class ActorCritic(Policy):
-    """An encoder of observations, followed by one perceptron for actions and one for values.
+    """An encoder of observations, followed by one MLP for actions and one for values.
 
     Args:
-        hidden: The widths of each perceptron's hidden layers. May be empty.
+        hidden: The widths of each MLP's hidden layers. May be empty.
         activation: "tanh" or "relu".
         network: Your own encoder, or a function that builds one from the observation spec. It
             gets normalized observations and returns `[batch, features]`, or a pair of those
@@ -47,8 +47,8 @@ class ActorCritic(Policy):
         with seeded(seed):
             actor_inputs, critic_inputs = self._build_encoder(network)
             # A small last layer starts the policy off near uniform, whatever it observes.
-            self.actor = Perceptron(actor_inputs, hidden, activation, self.head.width, gain=0.01)
-            self.critic = Perceptron(critic_inputs, hidden, activation, 1, gain=1.0)
+            self.actor = MLP(actor_inputs, hidden, activation, self.head.width, gain=0.01)
+            self.critic = MLP(critic_inputs, hidden, activation, 1, gain=1.0)
         # Of discounted returns: the critic's values are in the units that it sets.
         self.return_statistics = Normalizer()
         self.eval()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from keelrl.records import Array
+from keelrl._capture import noise_like
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
@@ -37,7 +37,7 @@ class Categorical:
         self.logits = logits
 
     def sample(self, rng: np.random.Generator) -> Tensor:
-        return _like(self.logits, rng.gumbel(size=self.logits.shape)).add_(self.logits).argmax(-1)
+        return (self.logits + noise_like(self.logits, rng, "gumbel")).argmax(-1)
 
     def mode(self) -> Tensor:
         return self.logits.argmax(-1)
@@ -107,14 +107,6 @@ def squashed_sample(
     constant = -0.5 * noise.square() - (_HALF_LOG_TAU + math.log(4))
     log_prob = torch.add(constant - log_std, torch.logaddexp(drawn, -drawn), alpha=2).sum(-1)
     return drawn.tanh(), log_prob
-
-
-def noise_like(tensor: Tensor, rng: np.random.Generator) -> Tensor:
-    return _like(tensor, rng.standard_normal(tensor.shape))
-
-
-def _like(tensor: Tensor, noise: Array) -> Tensor:
-    return torch.from_numpy(noise.astype(np.float32)).to(tensor.device)
 
 
 def _require_shape(action: Tensor, shape: torch.Size) -> None:

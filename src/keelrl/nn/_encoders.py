@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from keelrl import tree
-from keelrl.nn._perceptron import orthogonal
+from keelrl.nn._mlp import orthogonal
 from keelrl.specs import Box, Discrete, MultiDiscrete, Spec
 from keelrl.specs._composite import leaf_specs
 from keelrl.tree import Tree
@@ -33,7 +33,7 @@ def is_image(spec: Spec) -> bool:
 
 
 def suitable_threads(spec: Spec) -> int:
-    """Convolutions gain from torch's threads. Small perceptrons only wait for them."""
+    """Convolutions gain from torch's threads. Small MLPs only wait for them."""
     has_image = any(is_image(leaf) for leaf in tree.leaves(leaf_specs(spec)))
     return torch.get_num_threads() if has_image else 1
 

@@ -35,7 +35,7 @@ class Optimizer(ABC):
         device = self._parameters[0].device
         is_double = any(parameter.dtype == torch.float64 for parameter in self._parameters)
         self._dtype = torch.float64 if is_double else torch.float32
-        self._rate = Dial(_not_negative("learning_rate", learning_rate), device, self._dtype)
+        self._rate = Dial(_not_negative("learning_rate", learning_rate), self._dtype).to(device)
         self._steps = torch.zeros((), dtype=torch.int64, device=device)
         self._moments = {
             name: torch.zeros(sum(self._sizes), dtype=self._dtype, device=device)
@@ -45,11 +45,11 @@ class Optimizer(ABC):
     @property
     def learning_rate(self) -> float:
         """A new value takes effect at the next step, also of a captured function."""
-        return self._rate.value
+        return self._rate.get()
 
     @learning_rate.setter
     def learning_rate(self, value: float) -> None:
-        self._rate.value = _not_negative("learning_rate", value)
+        self._rate.set(_not_negative("learning_rate", value))
 
     @property
     def steps(self) -> int:
@@ -109,10 +109,7 @@ class Optimizer(ABC):
         return square.clamp_(min=_NEGLIGIBLE).sqrt()
 
     def _move_to(self, device: torch.device) -> None:
-        self._rate, self._steps = (
-            Dial(self._rate.value, device, self._dtype),
-            self._steps.to(device),
-        )
+        self._rate, self._steps = self._rate.to(device), self._steps.to(device)
         self._moments = {name: moment.to(device) for name, moment in self._moments.items()}
 
 

@@ -13,8 +13,8 @@ from keelrl._checks import whole_number
 from keelrl._names import unknown_name
 from keelrl.errors import DivergedError
 from keelrl.nn._encoders import Network, as_pair, is_image, make_encoder
+from keelrl.nn._mlp import ACTIVATIONS
 from keelrl.nn._normalizer import Normalizer
-from keelrl.nn._perceptron import ACTIVATIONS
 from keelrl.nn._torch import require_numpy_bridge
 from keelrl.records import Array
 from keelrl.specs import Box, Spec, as_spec
@@ -88,8 +88,7 @@ class Policy(nn.Module, ABC):
         Returns them as the environment takes them, and as the distribution drew them.
         """
         with torch.inference_mode():
-            action, raw_action = self._sample(self.to_tensors(obs), rng)
-            return self._to_host(action), raw_action.cpu().numpy()
+            return self._to_arrays(*self._sample(self.to_tensors(obs), rng))
 
     def to_tensors(self, obs: Tree) -> Tree:
         """Arrays as tensors on this policy's device, not yet normalized. Memory may be shared.
@@ -165,6 +164,9 @@ class Policy(nn.Module, ABC):
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
                 raise ValueError(f"{name} holds NaN or an infinity. Give finite observations.")
         return obs
+
+    def _to_arrays(self, action: Tensor, raw_action: Tensor) -> tuple[Array, Array]:
+        return self._to_host(action), raw_action.cpu().numpy()
 
     def _to_host(self, action: Tensor) -> Array:
         assert isinstance(self.action_spec, Leaf)

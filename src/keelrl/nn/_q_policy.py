@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keelrl._capture import noise_like
 from keelrl.nn._actions import ChoiceHead
+from keelrl.nn._dial import Dial
 from keelrl.nn._encoders import Network
-from keelrl.nn._perceptron import Perceptron
+from keelrl.nn._mlp import MLP
 from keelrl.nn._policy import Policy
 from keelrl.nn._torch import seeded
 from keelrl.specs import Discrete
@@ -39,17 +41,21 @@ class QPolicy(Policy):
                 "Use sac or td3 for a Box, and ppo for the other kinds."
             )
         self._options |= {"dueling": dueling, "epsilon": epsilon}
-        self.epsilon = epsilon
+        self._epsilon = Dial(epsilon)
         self.head = ChoiceHead(self.action_spec)
         with seeded(seed):
             for_actions, for_state = self._build_encoder(network)
-            self.action_values = Perceptron(
-                for_actions, hidden, activation, self.head.width, gain=0.1
-            )
-            self.state_value = (
-                Perceptron(for_state, hidden, activation, 1, gain=0.1) if dueling else None
-            )
+            self.action_values = MLP(for_actions, hidden, activation, self.head.width, gain=0.1)
+            self.state_value = MLP(for_state, hidden, activation, 1, gain=0.1) if dueling else None
         self.eval()
+
+    @property
+    def epsilon(self) -> float:
+        return self._epsilon.get()
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        self._epsilon.set(value)
 
     def q_values(self, obs: Tree) -> Tensor:
         """`[batch, actions]`. Dueling gives `V + A - mean(A)`, equation 9 of arXiv:1511.06581."""
@@ -63,9 +69,8 @@ class QPolicy(Policy):
         return self.head.to_env(self.q_values(obs).argmax(-1))
 
     def _sample(self, obs: Tree, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        choice = self.q_values(obs).argmax(-1)
-        at_random = rng.random(len(choice)) < self.epsilon
-        if count := np.count_nonzero(at_random):
-            drawn = torch.from_numpy(rng.integers(self.head.width, size=count))
-            choice[torch.from_numpy(at_random).to(choice.device)] = drawn.to(choice.device)
+        best, count = self.q_values(obs).argmax(-1), self.head.width
+        explores = noise_like(best, rng, "random") < self._epsilon.tensor
+        at_random = (noise_like(best, rng, "random") * count).long().clamp(max=count - 1)
+        choice = torch.where(explores, at_random, best)
         return self.head.to_env(choice), choice

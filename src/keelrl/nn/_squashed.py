@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from keelrl._capture import noise_like
 from keelrl.nn._actions import BoxScale
-from keelrl.nn._distributions import noise_like, squashed_sample
+from keelrl.nn._distributions import squashed_sample
 from keelrl.nn._encoders import Network, as_pair
-from keelrl.nn._perceptron import Perceptron
+from keelrl.nn._mlp import MLP
 from keelrl.nn._policy import Policy
 from keelrl.nn._torch import seeded
 from keelrl.specs import Box
@@ -52,7 +53,7 @@ class SquashedActor(Policy):
         with seeded(seed):
             inputs, self.critic_inputs = self._build_encoder(network)
             outputs = head.width * (2 if noise is None else 1)
-            self.actor = Perceptron(inputs, hidden, activation, outputs, gain=0.01)
+            self.actor = MLP(inputs, hidden, activation, outputs, gain=0.01)
         self.eval()
 
     def best_raw_action(self, obs: Tree) -> Tensor:
@@ -77,7 +78,7 @@ class SquashedActor(Policy):
 
 
 class TwinCritics(nn.Module):
-    """Two action-value perceptrons.
+    """Two action-value MLPs.
 
     They share an encoder, which starts as a copy of the actor's, and use the actor's normalizers.
     """
@@ -89,22 +90,22 @@ class TwinCritics(nn.Module):
         self._normalized = actor._normalized
         self.encoder = copy.deepcopy(actor.encoder)
         with seeded(seed):
-            self.first = Perceptron(inputs, hidden, activation, 1, gain=0.1)
-            self.second = Perceptron(inputs, hidden, activation, 1, gain=0.1)
+            self.first = MLP(inputs, hidden, activation, 1, gain=0.1)
+            self.second = MLP(inputs, hidden, activation, 1, gain=0.1)
         self.eval()
 
     def forward(self, obs: Tree, raw_action: Tensor) -> Tensor:
         """Both critics' values, `[2, batch]`."""
         inputs = torch.cat([self._features(obs), raw_action], 1)
-        return torch.cat([self.first(inputs), self.second(inputs)], 1).T
+        return torch.stack([self.first(inputs), self.second(inputs)]).squeeze(2)
 
-    def judge(self, obs: Tree, raw_action: Tensor, *, both: bool) -> Tensor:
-        """The first critic's values or the lower of both, with gradients for the action alone."""
+    def for_actor(self, obs: Tree, raw_action: Tensor, *, both: bool) -> Tensor:
+        """The first critic's values or the lower of both, with no gradient through the encoder."""
         with torch.no_grad():
             features = self._features(obs)
         inputs = torch.cat([features, raw_action], 1)
-        value: Tensor = self.first(inputs, frozen=True)
-        return (value.minimum(self.second(inputs, frozen=True)) if both else value).squeeze(1)
+        value: Tensor = self.first(inputs)
+        return (value.minimum(self.second(inputs)) if both else value).squeeze(1)
 
     def _features(self, obs: Tree) -> Tensor:
         return as_pair(self.encoder(self._normalized(obs)))[1]

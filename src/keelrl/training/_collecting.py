@@ -41,6 +41,7 @@ def environments(plan: Plan, source: Any, required_num_envs: int | None) -> Iter
         "rollout_steps": plan.config.rollout_steps,
         "clip_reward": run.clip_reward,
         "episodic_life": run.episodic_life,
+        "capture": plan.config.capture,
     }
     if run.ray is None:
         if run.actors:

@@ -20,7 +20,7 @@ from keelrl.training._collecting import Environments
 from keelrl.training._loops import (
     Progress,
     fit_normalizers,
-    off_policy_loop,
+    off_policy_runs,
     offline_loop,
     on_policy_loop,
     progress_of,
@@ -51,6 +51,13 @@ class Learner(ABC):
         self.buffer: ReplayBuffer | None = None
         self.dataset_info: DatasetInfo | None = None if dataset is None else dataset.info
         self.reference_scores = None if dataset is None else dataset.info.reference_scores
+
+    def fallback(self) -> str | None:
+        """Why the updates run eagerly, or None if they are replayed or there has been none."""
+        return next(filter(None, (f.fallback for f in self.algorithm._captured.values())), None)
+
+    def is_captured(self) -> bool:
+        return bool(self.algorithm._captured) and self.fallback() is None
 
     @abstractmethod
     def loop(self, steps: int) -> Iterator[Progress]: ...
@@ -94,7 +101,17 @@ class OnlineLearner(Learner):
     def loop(self, steps: int) -> Iterator[Progress]:
         if self.buffer is None:
             return on_policy_loop(self.algorithm, self._collector, steps=steps)
-        return off_policy_loop(self.algorithm, self._collector, self.buffer, steps=steps)
+        return off_policy_runs(
+            self.algorithm, self._collector, self.buffer, steps=steps, pause_at=self._next_pause
+        )
+
+    def _next_pause(self, steps: int) -> int:
+        """The first step after `steps` at which the runner has something to do or to check."""
+        run = self.plan.run
+        if run.stop_at_return is not None:
+            return steps + 1
+        intervals = filter(None, (run.log_every, run.eval_every, run.checkpoint_every))
+        return min((steps // interval + 1) * interval for interval in intervals)
 
     def progress(self) -> Progress:
         return progress_of(self.algorithm, self._collector, {})

@@ -1,6 +1,6 @@
 """The training loops, as generators: what happens between updates is up to their consumer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,6 +15,7 @@ from keelrl.nn import Policy
 from keelrl.nn._policy import require_fit
 from keelrl.replay import Prioritized, ReplayBuffer
 from keelrl.replay._bulk import all_transitions
+from keelrl.training._compiled_loop import CompiledLoop
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,23 +50,38 @@ def off_policy_loop(
 
     Updates keep to `config.updates_per_step`, whatever the number of environments.
     """
+    return off_policy_runs(algorithm, collector, buffer, steps=steps, pause_at=None)
+
+
+def off_policy_runs(
+    algorithm: OffPolicyAlgorithm[Any, Any],
+    collector: RolloutSource,
+    buffer: ReplayBuffer,
+    *,
+    steps: int,
+    pause_at: Callable[[int], int] | None,
+) -> Iterator[Progress]:
+    """The same, but it may go on without a report from any step to the one that `pause_at` gives."""
     config = algorithm.config
     priorities = buffer.sampler if isinstance(buffer.sampler, Prioritized) else None
-
-    def earned() -> int:
-        return int(max(collector.steps - config.warmup_steps, 0) * config.updates_per_step)
+    compiled = CompiledLoop(algorithm, collector, buffer, steps)
 
     while collector.steps < steps:
-        share_done, earned_before = collector.steps / steps, earned()
+        until = min(pause_at(collector.steps), steps) if pause_at else None
+        if until and (metrics := compiled.run(until)) is not None:
+            yield progress_of(algorithm, collector, metrics)
+            continue
+
+        share_done, earned_before = collector.steps / steps, config._updates_by(collector.steps)
         algorithm.set_exploration(share_done)
         rollout = collector.collect(uniform=collector.steps < config.warmup_steps)
         buffer.extend(rollout)
         algorithm.policy.update_normalizers(rollout.obs)
 
         results: dict[str, Tensor] = {}
-        for _ in range(earned() - earned_before):
+        for _ in range(config._updates_by(collector.steps) - earned_before):
             if priorities:
-                priorities.beta = 1 - (1 - config.priority_beta) * (1 - share_done)
+                priorities.beta = config._beta_at(share_done)
             batch = buffer.sample(config.batch_size)
             results |= algorithm.update(batch, progress=share_done)
             td_error = results.pop("td_error")

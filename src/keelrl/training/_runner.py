@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from keelrl._capture import seconds_preparing
 from keelrl._checkpoint import State
 from keelrl.collector import RECENT_EPISODES
 from keelrl.datasets._info import normalized
@@ -40,7 +41,10 @@ class Run:
         mean_return: Of the last 100 training episodes, or None if none has ended. Offline, where
             there are no such episodes, of the last evaluation.
         normalized_score: That on the scale of the dataset's reference scores, if it has any.
-        train_seconds: Spent collecting and learning, without start-up, evaluation or saving.
+        train_seconds: Spent collecting and learning, without start-up, compiling, evaluation or
+            saving.
+        captured: Whether this call's updates were replayed as machine code.
+        fallback: If they ran eagerly instead, why.
     """
 
     path: Path
@@ -51,6 +55,8 @@ class Run:
     mean_return: float | None
     normalized_score: float | None
     train_seconds: float
+    captured: bool = False
+    fallback: str | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -116,6 +122,8 @@ class Runner:
             mean_return=now.mean_return,
             normalized_score=normalized(now.mean_return, self._learner.reference_scores),
             train_seconds=self._train_seconds,
+            captured=self._learner.is_captured(),
+            fallback=self._learner.fallback(),
         )
 
     def _train(
@@ -134,10 +142,10 @@ class Runner:
             if display:
                 cleanup.callback(lambda: display.close(interrupted=interrupted))
 
-            started = time.perf_counter()
-            save_at = started + _SECONDS_BETWEEN_CHECKPOINTS
+            started = _training_clock()
+            save_at = time.perf_counter() + _SECONDS_BETWEEN_CHECKPOINTS
             for now in self._learner.loop(run.steps):
-                self._train_seconds += time.perf_counter() - started
+                self._train_seconds += _training_clock() - started
                 needs_score = self.plan.is_offline and now.steps >= run.steps
                 evaluates = needs_score or _crossed(run.eval_every, before, now)
                 scores = self._evaluate() if evaluates else {}
@@ -157,7 +165,7 @@ class Runner:
                 if stopping:
                     interrupted = not finished
                     break
-                before, started = now, time.perf_counter()
+                before, started = now, _training_clock()
 
     def _scored(self, progress: Progress) -> Progress:
         """An offline run plays no episodes of its own, so its score is the last evaluation's."""
@@ -205,6 +213,10 @@ class Runner:
         save_policy(directory.policy, self._policy)
         ended = time.perf_counter()
         return ended + max(_SECONDS_BETWEEN_CHECKPOINTS, (ended - started) / _MOST_TIME_SAVING)
+
+
+def _training_clock() -> float:
+    return time.perf_counter() - seconds_preparing()
 
 
 def _crossed(interval: int, before: Progress, now: Progress) -> bool:

@@ -1,9 +1,5 @@
 """Compiles or loads the kernels before training starts, so that its rates and times are true."""
 
-import torch
-
-from keelrl.nn._perceptron import Perceptron, compiled_perceptrons
-from keelrl.nn._torch import seeded
 from keelrl.records import Step
 from keelrl.replay import ReplayBuffer
 from keelrl.returns import gae
@@ -13,8 +9,6 @@ from keelrl.specs import Discrete
 def warm_up(buffer: ReplayBuffer | None) -> None:
     """Call each kernel once, on toys."""
     gae([0], [0], [0], [False], [False])
-    with seeded(0), compiled_perceptrons(), torch.enable_grad():
-        Perceptron(1, [], "tanh", 1, gain=1)(torch.zeros(1, 1)).sum().backward()
     if buffer is not None:
         toy = ReplayBuffer(2, Discrete(1), Discrete(1), sampler=buffer.sampler, seed=0)
         step = Step(obs=[0], final_obs=[0], reward=[0], terminated=[False], truncated=[False])  # type: ignore[arg-type]
