@@ -19,7 +19,7 @@ _LONGEST_EPILOGUE = 16
 def optimize(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
     """`kept` are the inputs and outputs, whose contents matter as external buffers' do."""
     nodes = _without_dead_work(_with_constants_inlined(nodes, kept), kept)
-    return _without_dead_work(_merge_loops(_with_epilogues(nodes, kept)), kept)
+    return _without_dead_work(_merge_loops(_with_epilogues(nodes, kept), kept), kept)
 
 
 def _without_dead_work(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
@@ -114,12 +114,12 @@ def _joined(product: Product, loop: Loop, is_last_use: bool) -> Product | None:
     return replace(product, out=out.unsqueeze(*flat_axes), epilogue=epilogue)
 
 
-def _merge_loops(nodes: list[Node]) -> list[Node]:
+def _merge_loops(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
     """Moves each elementwise loop up into the last node that it depends on, or the one before it."""
     result: list[Node] = []
     readers: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
     writers: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
-    may_raise = -1  # an error must find later effects undone
+    may_raise = -1  # an error must find later effects undone, and no bad index used
 
     def last(accesses: dict[Buffer, list[tuple[int, View]]], views: list[View]) -> int:
         places = (
@@ -131,7 +131,8 @@ def _merge_loops(nodes: list[Node]) -> list[Node]:
         reads, writes, place = node.reads(), node.writes(), len(result)
         if isinstance(node, Loop) and node.is_elementwise and result:
             earliest = max(last(writers, reads + writes), last(readers, writes))
-            if any(view.buffer.is_external for view in writes):
+            looks_up = any(e.view is not None and e.inputs for e in node.expressions)
+            if looks_up or any(v.buffer.is_external or v.buffer in kept for v in writes):
                 earliest = max(earliest, may_raise)
             for host in sorted({earliest, len(result) - 1} - {-1}):
                 if merged := _merged(result[host], node):
