@@ -24,6 +24,7 @@ from keelrl._capture._trace import Call, Draw, Trace, View, find
 RuleT = TypeVar("RuleT", bound=Callable[..., None])
 
 RULES: dict[str, Callable[..., None]] = {}
+_TAKE_EMPTY = {"empty", "cat", "native_batch_norm", "native_batch_norm_backward"}
 _LONGEST_UNROLLED = 4  # a shorter reduction would leave most of a vector's lanes idle
 _LONGEST_FLOAT32_SUM = 2**15  # past which rounding errors would add up to more than torch's
 LEAST_SHARED_ELEMENTS = 8192  # for each thread; fewer are done before another could start
@@ -155,7 +156,9 @@ class Lowering:
         views = list(find(View, (call.args, call.kwargs, call.result)))
         if namespace != "aten" or function is None:
             raise UnsupportedError
-        if any(view.dtype not in DTYPES or not view.numel for view in views):
+        if any(view.dtype not in DTYPES for view in views):
+            raise UnsupportedError
+        if name not in _TAKE_EMPTY and not all(view.numel for view in views):
             raise UnsupportedError
         args, kwargs = list(call.args), dict(call.kwargs)
         for argument in schema.arguments[len(args) :]:

@@ -75,7 +75,8 @@ def exp(x: Vector) -> Vector:
 
 
 def expm1(x: Vector) -> Vector:
-    return _expm1_near_zero(x).where(absolute(x) < math.log(2) / 2, exp(x) - 1)
+    result = _expm1_near_zero(x).where(absolute(x) < math.log(2) / 2, exp(x) - 1)
+    return result.apply("copysign", x)  # for -0
 
 
 def log(x: Vector) -> Vector:

@@ -1,8 +1,11 @@
 """Operators that fill, copy and join tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
-from keelrl._capture._expressions import UnsupportedError
+import torch
+
+from keelrl._capture._expressions import UnsupportedError, load, where
 from keelrl._capture._lowering import Lowering, rule
 from keelrl._capture._trace import View
 
@@ -15,6 +18,12 @@ def _empty(*_: Any, **__: Any) -> None:
 @rule("zero", "zeros", "zeros_like", "new_zeros")
 def _zeros(lowering: Lowering, out: View, *_: Any, **__: Any) -> None:
     lowering.store(out, 0)
+
+
+@rule("_foreach_zero")
+def _zero_each(lowering: Lowering, _none: None, targets: list[View]) -> None:
+    for target in targets:
+        lowering.store(target, 0)
 
 
 @rule("ones", "ones_like", "new_ones")
@@ -40,20 +49,27 @@ def _copy_each(
         lowering.store(target, source)
 
 
-@rule("arange")
-def _arange(lowering: Lowering, out: View, *bounds: Any, **_: Any) -> None:
-    if not all(isinstance(bound, int) for bound in bounds):
-        raise UnsupportedError
-    start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
-    lowering.store(out, lowering.positions(out.shape, 0) * step + start)
+def _constant(make: Callable[..., torch.Tensor]) -> Callable[..., None]:
+    """For an operator of numbers alone, which torch then computes only once."""
+
+    def apply(lowering: Lowering, out: View, *numbers: float, **_: Any) -> None:
+        lowering.store(out, View.external(make(*numbers, dtype=out.dtype, device="cpu")))
+
+    return apply
+
+
+rule("arange")(_constant(torch.arange))
+rule("linspace.")(_constant(torch.linspace))
+rule("eye")(_constant(torch.eye))
 
 
 @rule("cat")
 def _cat(lowering: Lowering, out: View, parts: list[View], dim: int) -> None:
     axis, start = dim % out.ndim, 0
     for part in parts:
-        lowering.store(out.narrow(axis, start, part.shape[axis]), part)
-        start += part.shape[axis]
+        if part.numel:
+            lowering.store(out.narrow(axis, start, part.shape[axis]), part)
+            start += part.shape[axis]
 
 
 @rule("stack")
@@ -68,6 +84,31 @@ def _repeat(lowering: Lowering, out: View, x: View, repeats: list[int]) -> None:
     for axis in reversed(range(out.ndim)):
         out, x = out.unflatten(axis, repeats[axis]), x.unsqueeze(axis)
     lowering.store(out, x)
+
+
+@rule("flip")
+def _flip(lowering: Lowering, out: View, x: View, dims: list[int]) -> None:
+    """No view runs backwards, so each element is looked up from the first along those axes."""
+    axes = [dim % x.ndim for dim in dims] if x.ndim else []
+    offsets = [(x.shape[n] - 1 - lowering.positions(x.shape, n)) * x.strides[n] for n in axes]
+    first = x._replace(strides=tuple(0 if n in axes else s for n, s in enumerate(x.strides)))
+    lowering.store(out, load(first, sum(offsets[1:], offsets[0])) if axes else x)
+
+
+@rule("constant_pad_nd")
+def _pad(lowering: Lowering, out: View, x: View, widths: list[int], value: float) -> None:
+    if any(width < 0 for width in widths):
+        raise UnsupportedError
+    lowering.store(out, value)
+    for axis, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
+        out = out.narrow(axis, before, x.shape[axis])
+    lowering.store(out, x)
+
+
+@rule("tril")
+def _lower_triangle(lowering: Lowering, out: View, x: View, diagonal: int) -> None:
+    rows, columns = (lowering.positions(x.shape[-2:], axis) for axis in range(2))
+    lowering.store(out, where(columns - rows <= diagonal, x, 0))
 
 
 @rule("select_backward")

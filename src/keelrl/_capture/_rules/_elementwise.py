@@ -76,19 +76,41 @@ def sign(x: Expression) -> Expression:
     return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
+def _rounding(of_size: Formula) -> Formula:
+    """A way to round that is the same on both sides of zero."""
+
+    def formula(x: Expression) -> Expression:
+        if not x.dtype.is_floating_point:
+            return x
+        size = of_size(x.abs())
+        return where(x > 0, size, where(x < 0, -size, x))
+
+    return formula
+
+
+def _nearest_even(size: Expression) -> Expression:
+    whole = 1 / torch.finfo(size.dtype).eps  # from here on, a float has no bits for a fraction
+    return where(size < whole, size + whole - whole, size)
+
+
+def _hardsigmoid(x: Expression) -> Expression:
+    return (x + 3).maximum(0).minimum(6) / 6
+
+
 _UNARY: dict[str, Formula] = {
     "neg": lambda x: -x,
     "abs": Expression.abs,
     "sqrt": Expression.sqrt,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "reciprocal": lambda x: 1 / x,
-    "floor": Expression.floor,
-    "ceil": lambda x: -(-x).floor(),
+    "floor": lambda x: x.floor() if x.dtype.is_floating_point else x,
+    "ceil": lambda x: -(-x).floor() if x.dtype.is_floating_point else x,
+    "trunc": _rounding(Expression.floor),
+    "round.": _rounding(_nearest_even),
     "exp": Expression.exp,
     "expm1": Expression.expm1,
     "log": Expression.log,
     "log1p": Expression.log1p,
-    "log2": lambda x: x.log() * (1 / math.log(2)),
     "erf": Expression.erf,
     "atanh": lambda x: 0.5 * (x.log1p() - (-x).log1p()),
     "isnan": Expression.isnan,
@@ -104,6 +126,10 @@ _UNARY: dict[str, Formula] = {
     "mish": lambda x: x * x.exp().log1p().tanh(),
     "softplus": lambda x, beta, limit: where(x * beta > limit, x, (x * beta).exp().log1p() / beta),
     "elu": lambda x, alpha, scale, inner: scale * where(x > 0, x, (x * inner).expm1() * alpha),
+    "celu": lambda x, alpha: where(x > 0, x, (x / alpha).expm1() * alpha),
+    "threshold": lambda x, limit, value: where(x <= limit, value, x),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
     "hardshrink": lambda x, limit: where(x.abs() <= limit, 0, x),
 }
 _BINARY: dict[str, Formula] = {
@@ -127,6 +153,12 @@ _BINARY: dict[str, Formula] = {
     "logical_and": lambda x, y: x.differs(0) & y.differs(0),
     "logical_or": lambda x, y: x.differs(0) | y.differs(0),
     "logical_xor": lambda x, y: x.differs(0) ^ y.differs(0),
+    "xlogy": lambda x, y: where(x.equals(0) & ~y.isnan(), 0, x * y.log()),
+    "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
+    "hardsigmoid_backward": lambda grad, x: where((x > -3) & (x < 3), grad / 6, 0),
+    "hardswish_backward": lambda grad, x: where(
+        x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5))
+    ),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "threshold_backward": lambda grad, x, limit: where(x <= limit, 0, grad),
@@ -145,9 +177,24 @@ def _sign(x: Expression) -> Expression:
 
 @elementwise("div", operands=2)
 def _divide(x: Expression, y: Expression, rounding_mode: str | None = None) -> Expression:
-    if rounding_mode is not None:
+    if rounding_mode == "trunc":
         raise UnsupportedError
-    return x / y
+    return x / y if rounding_mode is None else _floor_divide(x, y)
+
+
+@elementwise("floor_divide", operands=2)
+def _floor_divide(x: Expression, y: Expression) -> Expression:
+    """Only of integers by a positive number, since a processor traps on a division by zero."""
+    if x.dtype.is_floating_point or y.primitive != "scalar" or y.number <= 0:
+        raise UnsupportedError
+    x = cast(x, torch.int64)
+    towards_zero = x / y
+    return towards_zero - (towards_zero * y > x)
+
+
+@elementwise("remainder", operands=2)
+def _remainder(x: Expression, y: Expression) -> Expression:
+    return x - _floor_divide(x, y) * y
 
 
 @elementwise("addcmul", operands=3)
@@ -185,6 +232,8 @@ def _power(x: Expression, exponent: Expression) -> Expression:
         -1: lambda: 1 / x,
         -2: lambda: 1 / (x * x),
     }
+    if x.primitive == "scalar" and 0 < x.number < 1:  # a discount
+        return (exponent * math.log(torch.tensor(x.number, dtype=x.dtype, device="cpu"))).exp()
     if exponent.primitive != "scalar" or exponent.number not in forms:
         raise UnsupportedError
     return forms[exponent.number]()
@@ -215,6 +264,23 @@ def _where(lowering: Lowering, out: View, condition: View, x: View, y: View) -> 
 @rule("masked_fill")
 def _masked_fill(lowering: Lowering, out: View, x: View, mask: View, value: Any) -> None:
     lowering.store(out, where(load(mask), cast(value, out.dtype), x))
+
+
+@rule("_prelu_kernel_backward")
+def _prelu_backward(lowering: Lowering, outs: Any, grad: View, x: View, slope: View) -> None:
+    lowering.store(outs[0], where(load(x) > 0, grad, load(grad) * slope))
+    lowering.store(outs[1], where(load(x) > 0, 0, load(grad) * x))
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(lowering: Lowering, outs: Any, x: View) -> None:
+    lowering.store(outs[1], (-load(x).abs()).exp())
+    lowering.store(outs[0], load(x).minimum(0) - load(outs[1]).log1p())
+
+
+@elementwise("log_sigmoid_backward", operands=2)
+def _log_sigmoid_backward(grad: Expression, x: Expression, odds: Expression) -> Expression:
+    return grad * where(x < 0, 1, odds) / (1 + odds)
 
 
 @elementwise("elu_backward")

@@ -22,9 +22,8 @@ def along(x: View, dim: int, index: View) -> tuple[View, Expression]:
         raise UnsupportedError
     axis = dim % x.ndim
     strides = tuple(0 if n == axis else stride for n, stride in enumerate(x.strides))
-    return x._replace(shape=index.shape, strides=strides), cast(index, torch.int64) * x.strides[
-        axis
-    ]
+    offset = cast(index, torch.int64) * x.strides[axis]
+    return x._replace(shape=index.shape, strides=strides), offset
 
 
 def indexed(

@@ -27,11 +27,7 @@ def regression_loss(
     def forward(
         lowering: Lowering, out: View, x: View, target: View, reduction: int, *parameters: float
     ) -> None:
-        losses, axes = loss(error(x, target), *parameters), Axes(lowering, x, None)
-        if reduction == _NONE:
-            lowering.store(out, losses)
-        else:
-            axes.store(out, axes.sum(losses) / (axes.count if reduction == _MEAN else 1))
+        _store_loss(lowering, out, loss(error(x, target), *parameters), x, reduction)
 
     @rule(f"{name}_backward")
     def backward(
@@ -45,6 +41,14 @@ def regression_loss(
     ) -> None:
         share = 1 / x.numel if reduction == _MEAN else 1
         lowering.store(out, slope(error(x, target), *rest) * share * grad)
+
+
+def _store_loss(lowering: Lowering, out: View, losses: Expression, x: View, reduction: int) -> None:
+    axes = Axes(lowering, x, None)
+    if reduction == _NONE:
+        lowering.store(out, losses)
+    else:
+        axes.store(out, axes.sum(losses) / (axes.count if reduction == _MEAN else 1))
 
 
 def _huber(error: Expression, delta: float) -> Expression:
@@ -68,6 +72,15 @@ def _smooth_l1(huber: Callable[..., Expression]) -> Callable[..., Expression]:
 regression_loss("mse_loss", lambda error: error * error, lambda error: 2 * error)
 regression_loss("huber_loss", _huber, _huber_slope)
 regression_loss("smooth_l1_loss", _smooth_l1(_huber), _smooth_l1(_huber_slope))
+
+
+@rule("binary_cross_entropy_with_logits")
+def _logistic_loss(lowering: Lowering, out: View, x: View, target: View, *rest: Any) -> None:
+    weight, positive_weight, reduction = rest
+    if weight is not None or positive_weight is not None or x.dtype != target.dtype:
+        raise UnsupportedError
+    log_sigmoid = load(x).minimum(0) - (-load(x).abs()).exp().log1p()
+    _store_loss(lowering, out, (1 - load(target)) * x - log_sigmoid, x, reduction)
 
 
 @rule("nll_loss_forward")
@@ -151,6 +164,8 @@ def _affine_backward(samples: Axes, outs: Any, grad: View, standard: Expression)
 
 def _by_channel(lowering: Lowering, x: View, vectors: Any) -> tuple[Axes, list[Any]]:
     """All axes but the second, and each of `vectors` along that one, unless it is absent."""
+    if not x.numel:
+        raise UnsupportedError
     others = [0, *range(2, x.ndim)]
     views = [None if vector is None else vector.unsqueeze(*others) for vector in vectors]
     return Axes(lowering, x, others), views
@@ -184,10 +199,8 @@ def _batch_norm_backward(lowering: Lowering, outs: Any, grad: View, x: View, *re
     if training:
         inverse_std = load(saved)
     else:
-        mean, inverse_std = (
-            running_mean,
-            samples.keep(1 / (load(running_variance) + epsilon).sqrt()),
-        )
+        mean = running_mean
+        inverse_std = samples.keep(1 / (load(running_variance) + epsilon).sqrt())
     standard = (load(x) - mean) * inverse_std
     if outs[0] is not None:
         slope = _through_standardizing(samples, load(grad), standard) if training else load(grad)

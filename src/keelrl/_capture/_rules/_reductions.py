@@ -40,11 +40,12 @@ class Axes:
         )
 
     def first_where(self, x: Expression, best: Expression) -> Expression:
-        """The first index at which `x` is `best`, or NaN."""
-        if len(self._axes) != 1:
-            raise UnsupportedError
-        positions = self._lowering.positions(self._shape, self._axes[0])
-        return self.join("minimum", where(x.equals(best) | x.isnan(), positions, self.count))
+        """The first index at which `x` is `best`, or NaN, with the axes taken as one."""
+        index = cast(0, torch.int64)
+        for axis in self._axes:
+            positions = self._lowering.positions(self._shape, axis)
+            index = positions if axis == self._axes[0] else index * self._shape[axis] + positions
+        return self.join("minimum", where(x.equals(best) | x.isnan(), index, self.count))
 
 
 def _joining(primitive: str) -> Callable[..., None]:
@@ -94,28 +95,24 @@ def _mean(lowering: Lowering, out: View, x: View, dims: Any = None, *_: Any, **_
     axes.store(out, axes.sum(cast(x, out.dtype)) / axes.count)
 
 
-def _variance(axes: Axes, x: View, correction: float | None) -> Expression:
-    values = cast(x, torch.float64)  # as torch does, so that a large mean costs no precision
-    deviation = values - axes.mean(values)
-    return axes.sum(deviation * deviation) / max(
-        axes.count - (1 if correction is None else correction), 0
-    )
+def _spread(from_variance: Callable[[Expression], Expression]) -> Callable[..., None]:
+    def apply(
+        lowering: Lowering, outs: Any, x: View, dims: Any, correction: Any = None, **_: Any
+    ) -> None:
+        axes = Axes(lowering, x, dims)
+        values = cast(x, torch.float64)  # as torch does, so that a large mean costs no precision
+        deviation = values - (mean := axes.mean(values))
+        freedom = max(axes.count - (1 if correction is None else correction), 0)
+        spread = from_variance(axes.sum(deviation * deviation) / freedom)
+        axes.store(outs if isinstance(outs, View) else outs[0], spread)
+        if not isinstance(outs, View):
+            axes.store(outs[1], mean)
+
+    return apply
 
 
-@rule("var.correction")
-def _var(
-    lowering: Lowering, out: View, x: View, dims: Any, correction: Any = None, **_: Any
-) -> None:
-    axes = Axes(lowering, x, dims)
-    axes.store(out, _variance(axes, x, correction))
-
-
-@rule("std.correction")
-def _std(
-    lowering: Lowering, out: View, x: View, dims: Any, correction: Any = None, **_: Any
-) -> None:
-    axes = Axes(lowering, x, dims)
-    axes.store(out, _variance(axes, x, correction).sqrt())
+rule("var.correction", "var_mean.correction")(_spread(lambda variance: variance))
+rule("std.correction", "std_mean.correction")(_spread(Expression.sqrt))
 
 
 @rule("linalg_vector_norm")
