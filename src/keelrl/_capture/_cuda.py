@@ -1,11 +1,14 @@
 """A recording made ready for a GPU, as a CUDA graph of the same operators."""
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from keelrl._capture._trace import Buffer, Call, Draw, Trace, View, copy_into
+from keelrl._capture._trace import Buffer, Call, Draw, Trace, View, copy_into, find
+
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class GraphProgram:
@@ -26,7 +29,8 @@ class GraphProgram:
         for place, tensor in zip(self.inputs, inputs, strict=True):
             copy_into(place, tensor.detach())
         self.outputs: list[torch.Tensor] = []
-        self._replay = as_graph(self._run_operators, device)
+        given = [(call.args, call.kwargs) for call in trace.calls if isinstance(call, Call)]
+        self._replay = as_graph(self._run_operators, device, list(find(torch.Generator, given)))
 
     def run(self) -> None:
         for draw, place in self._draws:
@@ -59,13 +63,22 @@ class GraphProgram:
         self.outputs = [tensor_of(view) for view in self._trace.outputs]
 
 
-def as_graph(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    with torch.cuda.device(device):
+def as_graph(
+    work: Callable[[], None], device: torch.device, generators: list[torch.Generator]
+) -> Callable[[], None]:
+    """`generators` are those that `work` names. A graph moves only the default one unasked."""
+    with _capturing, torch.cuda.device(device):
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()  # type: ignore[no-untyped-call]
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # libraries set themselves up at their first call on it
-            work()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            work()
+        for generator in generators:
+            graph.register_generator_state(generator)
+        caller = torch.cuda.current_stream()
+        stream.wait_stream(caller)
+        try:
+            # Around the capture too, which does not leave its stream if it fails.
+            with torch.cuda.stream(stream):
+                work()  # libraries set themselves up at their first call on a stream
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    work()
+        finally:
+            caller.wait_stream(stream)
     return graph.replay

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 import warnings
@@ -16,8 +17,8 @@ import torch
 from torch import Tensor
 
 from keelrl import kernels
-from keelrl._capture._guard import Guard
 from keelrl._capture._context import is_recording
+from keelrl._capture._guard import Guard
 from keelrl._capture._refusal import RefusalError, line_of
 from keelrl._capture._replay import Replay
 from keelrl._capture._structure import flatten
@@ -32,6 +33,7 @@ _TRIES = 3  # at a cause that may be a first call's alone
 # Recording costs as much as dozens of calls, so after the first few it must be earned by them.
 _FREE_RECORDINGS, _CALLS_A_RECORDING = 32, 100
 _preparation = threading.local()
+_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 def capture(function: Callable[P, R]) -> Captured[P, R]:
@@ -81,29 +83,28 @@ class Captured(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy makes its own recordings."""
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy makes its own recordings. A module's function goes by its name, as others do."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
         return Captured, (self._function, self._mode)
 
     def repeat(self, times: int, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call it `times` over, and return the last result."""
-        arguments, inputs = (args, kwargs), []  # type: ignore[var-annotated]
-        try:
-            key = self._key(arguments, inputs)
-            with self._lock:
-                self._credit = min(self._credit + 1 / _CALLS_A_RECORDING, _FREE_RECORDINGS)
-                replay = self._find(key, inputs)
-                if replay is None:
-                    replay, result = self._record(key, arguments, inputs)
-                    if replay is None:
-                        return result if times == 1 else self.repeat(times - 1, *args, **kwargs)  # type: ignore[no-any-return]
-                self.fallback, self.left_to_torch = None, replay.program.left_to_torch
-                return replay(arguments, inputs, times)  # type: ignore[no-any-return]
-        except RefusalError as refusal:
-            self.fallback = str(refusal)
+        if times < 1:
+            raise ValueError(f"times must be at least 1, but it is {times}.")
+        result: R
+        while times:
+            try:
+                done, result = self._replay(times, (args, kwargs))
+            except RefusalError as refusal:
+                self.fallback, self.left_to_torch = str(refusal), []
+                break
+            times -= done
         for _ in range(times):
             result = self._function(*args, **kwargs)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def recorded(self, *args: P.args, **kwargs: P.kwargs) -> Replay | None:
         """What such a call would replay, if it has been recorded. Nothing is run."""
@@ -112,6 +113,22 @@ class Captured(Generic[P, R]):
             return self._find(self._key((args, kwargs), inputs), inputs)
         except RefusalError:
             return None
+
+    def _replay(self, times: int, arguments: Any) -> tuple[int, R]:
+        """Makes at least one of the calls. Returns how many, and the last one's result."""
+        inputs: list[Tensor] = []
+        key = self._key(arguments, inputs)
+        with self._lock:
+            self._credit = min(self._credit + 1 / _CALLS_A_RECORDING, _FREE_RECORDINGS)
+            replay = self._find(key, inputs)
+            if replay is None:
+                replay, result = self._record(key, arguments, inputs)
+                if replay is None:
+                    return 1, result
+            self.fallback, self.left_to_torch = None, replay.program.left_to_torch
+            if replay.gradients:  # which the next call will find, and may add to
+                times = 1
+            return times, replay(arguments, inputs, times)
 
     def _key(self, arguments: Any, inputs: list[Tensor]) -> Hashable:
         if self._mode == "never":
@@ -122,6 +139,7 @@ class Captured(Generic[P, R]):
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             torch.get_default_dtype(),
+            torch._C._len_torch_function_stack() and _default_devices(),
         )
         return flatten(arguments, inputs, []), modes, torch.get_num_threads()
 
@@ -174,9 +192,9 @@ class Captured(Generic[P, R]):
         if not isinstance(error, RefusalError):
             error = RefusalError(f"it could not be compiled ({type(error).__name__}: {error})")
             warnings.warn(
-                f"A captured function runs eagerly. {error}", RuntimeWarning, stacklevel=5
+                f"A captured function runs eagerly. {error}", RuntimeWarning, stacklevel=6
             )
-        self.fallback = str(error)
+        self.fallback, self.left_to_torch = str(error), []
         self._failed_tries += error.may_pass
         if not error.may_pass or self._failed_tries >= _TRIES:
             self._remember(_Entry(key, guard, self.fallback))
@@ -195,6 +213,7 @@ def _why_unavailable() -> str | None:
         or torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
+        or _saving_hooks(True) is not None
         or torch._C._is_any_autocast_enabled()
         or torch.is_anomaly_enabled()
         or torch._C._functorch.peek_interpreter_stack() is not None
@@ -202,6 +221,14 @@ def _why_unavailable() -> str | None:
     ):
         return "it was called under another capture, a tracer, autocast or a transform of torch's"
     return None
+
+
+def _default_devices() -> tuple[torch.device, ...]:
+    """From `torch.set_default_device` and `with device`, which are function modes."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    if any(type(mode).__module__ != "torch.utils._device" for mode in modes):
+        raise RefusalError("it was called under a torch function mode")
+    return tuple(mode.device for mode in modes)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Notices, before each replay, that something which the recording relies on has been changed."""
 
-import weakref
 from collections.abc import Iterable
 from operator import attrgetter, getitem, is_
 from typing import Any
@@ -14,10 +13,12 @@ from keelrl._capture._reach import Link, Reach
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}", {}) for name in _HOOKS]
 _KNOWN_CODE = "keelrl.", "torch.nn."
-_SETTINGS = {bool, int, float, str, type(None)}
+_MEMBERS = "_parameters", "_buffers", "_modules"
+_SETTINGS = {bool, int, float, str, tuple, type(None)}
 
 _facts = attrgetter("requires_grad", "shape", "dtype")
-_gradient, _tensor_hooks = attrgetter("grad"), attrgetter("_backward_hooks")
+_gradient = attrgetter("grad")
+_tensor_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
 def layout(tensors: list[Tensor]) -> list[list[Any]]:
@@ -26,13 +27,20 @@ def layout(tensors: list[Tensor]) -> list[list[Any]]:
 
 
 def module_settings(modules: list[nn.Module]) -> list[Link]:
-    """Such as `training`, and a dropout's `p`."""
-    return [
+    """Such as `training`, a dropout's `p`, an activation function, and a bias that is None."""
+    settings = [
         Link(vars(module), name, value)
         for module in modules
         for name, value in vars(module).items()
-        if type(value) in _SETTINGS and name[0] != "_" and not name.endswith("_features")
+        if type(value) in _SETTINGS or callable(value)
+        if name[0] != "_" and not name.endswith("_features")
     ]
+    members = _dicts(modules, _MEMBERS)
+    return settings + [Link(of, name, None) for of in members for name in of if of[name] is None]
+
+
+def hooks_of(tensors: list[Tensor]) -> list[dict[int, Any]]:
+    return [hooks for read in _tensor_hooks for hooks in map(read, tensors) if hooks]
 
 
 def unknown_code(reach: Reach) -> str | None:
@@ -43,7 +51,7 @@ def unknown_code(reach: Reach) -> str | None:
             return f"{kind.__name__} is a module of your own"
         if any(getattr(module, name) for name in _HOOKS) or any(_GLOBAL_HOOKS):
             return f"a {kind.__name__} has a hook"
-    return "a parameter has a hook" if any(map(_tensor_hooks, reach.of_kind(Tensor))) else None
+    return "a parameter has a hook" if hooks_of(reach.of_kind(Tensor)) else None
 
 
 def _overrides(module: nn.Module) -> list[Any]:
@@ -51,8 +59,15 @@ def _overrides(module: nn.Module) -> list[Any]:
     return [
         value
         for value in vars(module).values()
-        if not str(getattr(value, "__module__", "")).startswith(("keelrl.", "torch"))
+        if not isinstance(value, type)
+        and str(getattr(value, "__module__", "")).partition(".")[0] not in ("keelrl", "torch")
     ]
+
+
+def _dicts(modules: list[nn.Module], names: tuple[str, ...]) -> list[dict[Any, Any]]:
+    """Those of a scripted module are no dicts."""
+    found = (vars(module).get(name) for module in modules for name in names)
+    return [value for value in found if isinstance(value, dict)]
 
 
 class Guard:
@@ -75,24 +90,22 @@ class Guard:
         holders = {id(link.holder): link.holder for link in links}
         self._containers = [holders[key] for key in holders.keys() & reach.containers]
         self._containers += [vars(module) for module in modules]  # in case of a new `forward`
+        self._containers += [
+            members for members in _dicts(modules, _MEMBERS) if id(members) not in holders
+        ]
         self._lengths = list(map(len, self._containers))
-        self._hooks = [*_GLOBAL_HOOKS, *(getattr(m, name) for m in modules for name in _HOOKS)]
+        self._hooks = [*_GLOBAL_HOOKS, *_dicts(modules, _HOOKS)]
         self._learned = [tensor for tensor in reach.of_kind(Tensor) if tensor.requires_grad]
         self._hook_ids = self._hooks_now()
-        self._unreached: list[tuple[weakref.ref[Tensor], list[list[Any]]]] = []
         self._leaves: list[Tensor] = []
         self._without_gradient: list[bool] = []
-
-    def watch_unreached(self, tensor: Tensor) -> None:
-        """Whoever holds it cannot be watched, so take its end to mean that it was replaced."""
-        self._unreached.append((weakref.ref(tensor), layout([tensor])))
 
     def watch_gradients(self, gradients: list[Link], read: list[Link]) -> None:
         """Which tensors start without a `.grad`, and that the gradients in `read` stay the same."""
         self._leaves = [link.holder for link in gradients]
         self._without_gradient = [link.value is None for link in gradients]
         for column, more in zip(self._attributes, _columns(read), strict=True):
-            column += more
+            column.extend(more)
 
     def holds(self) -> bool:
         (holders, keys, values), (owners, names, attributes) = self._items, self._attributes
@@ -104,16 +117,12 @@ class Guard:
                 and layout(self._tensors) == self._layout
                 and self._hooks_now() == self._hook_ids
                 and [g is None for g in map(_gradient, self._leaves)] == self._without_gradient
-                and all(
-                    (tensor := reference()) is not None and layout([tensor]) == before
-                    for reference, before in self._unreached
-                )
             )
         except (LookupError, AttributeError, ValueError):  # deleted
             return False
 
     def _hooks_now(self) -> list[list[int]]:
-        hooks = *filter(None, self._hooks), *filter(None, map(_tensor_hooks, self._learned))
+        hooks = *filter(None, self._hooks), *hooks_of(self._learned)
         return list(map(list, hooks))
 
 

@@ -1,6 +1,7 @@
 """Finds the tensors, modules and generators that a function can reach, and by which links."""
 
 import argparse
+import gc
 import random
 import sys
 from collections import defaultdict, deque
@@ -14,14 +15,14 @@ import torch
 from torch import Tensor, nn
 
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
-_LEAVES = Tensor, *GENERATORS
-_ATOMS = {bool, int, float, str, bytes, type(None), np.ndarray}
-_OPAQUE = {"numpy", "numba", "llvmlite", "gymnasium", "_pytest", *sys.stdlib_module_names} - {
-    "test"
-}
+_ATOMS = {bool, int, float, str, bytes, type(None)}
+_CACHE = type(cache(id))
+_OPAQUE = {"numpy", "numba", "llvmlite", "gymnasium", "_pytest", *sys.stdlib_module_names}
+_OPAQUE.discard("test")  # more often a script of the user's
 _LIBRARIES = {"torch", "keelrl", *_OPAQUE}  # whose globals and classes hold no tensor of a user's
-_LONGEST_CONTAINER = 4096  # a longer one is data, and its tensors are watched only for their end
+_LONGEST_CONTAINER = 4096  # a longer one is data, which would take too long to look through
 _MOST_OBJECTS = 100_000
+_MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 class Link(NamedTuple):
@@ -32,53 +33,83 @@ class Link(NamedTuple):
     value: Any
     is_attribute: bool = False
 
+    def holds(self) -> bool:
+        try:
+            now = getattr(self.holder, self.key) if self.is_attribute else self.holder[self.key]
+        except (LookupError, AttributeError, ValueError):  # deleted
+            return False
+        return now is self.value
+
 
 class Reach:
+    """
+    Attributes:
+        containers: Of the objects, the lists and dicts, as against namespaces.
+        names: The globals and attributes that the user's functions mention.
+    """
+
     def __init__(self, roots: Iterable[object]) -> None:
         self.objects: dict[int, Any] = {}
-        self.containers: set[int] = set()  # lists and dicts, as against namespaces
+        self.containers: set[int] = set()
+        self.names: set[str] = set()
+        self._to_none: list[Link] = []
         self._ways_to: dict[int, list[tuple[int, Link | None]]] = defaultdict(list)
-        waiting = deque((root, ()) for root in roots)
+        waiting: deque[tuple[Any, tuple[str, ...]]] = deque((root, ()) for root in roots)
+        visits: set[object] = set()
         while waiting and len(self.objects) < _MOST_OBJECTS:
             holder, names = waiting.popleft()
-            if id(holder) in self.objects and not isinstance(holder, ModuleType):
+            # A Python module is seen again for each function's attributes.
+            visit = (id(holder), names) if issubclass(type(holder), ModuleType) else id(holder)
+            if visit in visits:
                 continue
-            if isinstance(holder, ModuleType):  # seen again for each function's attributes
-                if (id(holder), names) in self.objects:
-                    continue
-                self.objects[id(holder), names] = None  # type: ignore[index]
+            visits.add(visit)
             self.objects[id(holder)] = holder
-            if isinstance(holder, FunctionType):
+            if type(holder) is FunctionType:
                 names = _names_in(holder.__code__)
+                self.names.update(names if _is_users(holder) else ())
             for child in self._children(holder, names):
-                link = child if isinstance(child, Link) else None
-                value = child.value if isinstance(child, Link) else child
+                link, value = (child, child.value) if type(child) is Link else (None, child)
                 if type(value) not in _ATOMS:
                     self._ways_to[id(value)].append((id(holder), link))
                     waiting.append((value, names))
+                elif link and value is None:
+                    self._to_none.append(link)
 
     def of_kind(self, kind: Any) -> list[Any]:
         return [value for value in self.objects.values() if issubclass(type(value), kind)]
 
+    def vacancies(self) -> list[Link]:
+        """The variables that are None, and that the user's code may find a tensor in later."""
+        return [link for link in self._to_none if link.key in self.names or link.is_attribute]
+
     def links_to(self, targets: Iterable[object]) -> list[Link]:
         """Every link on any way to one of `targets`."""
+        links = (link for _, link in self._ways(targets))
+        return list({(id(link.holder), id(link.key)): link for link in links}.values())
+
+    def bindings(self, kind: Any) -> set[tuple[int, Any, int]]:
+        """The ways to all of this kind, to compare with those of another time."""
+        return {(owner, link.key, id(link.value)) for owner, link in self._ways(self.of_kind(kind))}
+
+    def _ways(self, targets: Iterable[object]) -> Iterator[tuple[int, Link]]:
         waiting = [id(target) for target in targets]
-        seen, links = set(waiting), {}
+        seen = set(waiting)
         while waiting:
-            for holder, link in self._ways_to.get(waiting.pop(), ()):
+            for owner, link in self._ways_to.get(waiting.pop(), ()):
                 if link is not None:
-                    links[id(link.holder), id(link.key)] = link
-                if holder not in seen:
-                    seen.add(holder)
-                    waiting.append(holder)
-        return list(links.values())
+                    yield owner, link
+                if owner not in seen:
+                    seen.add(owner)
+                    waiting.append(owner)
 
     def _children(self, holder: Any, names: tuple[str, ...]) -> Iterator[Any]:
         """Links for what can be rebound, and the values themselves for what cannot."""
         kind = type(holder)
-        if issubclass(kind, _LEAVES):
+        if issubclass(kind, (np.ndarray, *GENERATORS)):
             return
-        if issubclass(kind, (dict, list, deque, tuple)):
+        if issubclass(kind, Tensor):
+            yield from filter(None, (vars(holder), holder._backward_hooks))
+        elif issubclass(kind, (dict, list, deque, tuple)):
             if len(holder) > _LONGEST_CONTAINER:
                 return
             self.containers.add(id(holder))
@@ -87,12 +118,16 @@ class Reach:
             else:
                 items = dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
                 yield from [Link(holder, key, value) for key, value in items]
+            if _package(kind.__module__) not in _OPAQUE:  # a subclass, which may hold more
+                yield from _held_by_object(holder)
         elif kind is FunctionType:
             yield from _held_by_function(holder, names)
         elif kind is MethodType:
             yield from (holder.__self__, holder.__func__)
         elif kind is partial:
             yield from (holder.func, holder.args, holder.keywords)
+        elif kind is _CACHE:
+            yield from gc.get_referents(holder)
         elif kind in (staticmethod, classmethod, property):
             yield holder.fget if kind is property else holder.__func__
         elif issubclass(kind, ModuleType):
@@ -116,12 +151,16 @@ def _held_by_function(function: FunctionType, names: tuple[str, ...]) -> Iterato
         except ValueError:  # not assigned yet
             continue
     yield from (function.__defaults__, function.__kwdefaults__)
-    if _package(function.__globals__.get("__name__")) not in _LIBRARIES:
+    if _is_users(function):
         yield from _links_in(function.__globals__, names)
 
 
+def _is_users(function: FunctionType) -> bool:
+    return _package(function.__globals__.get("__name__")) not in _LIBRARIES
+
+
 def _held_by_object(holder: Any) -> Iterator[Any]:
-    kind = type(holder)
+    kind: Any = type(holder)
     if getattr(kind, "_hides_state_from_capture", False):
         yield holder.__wrapped__
         return
@@ -158,6 +197,3 @@ def _slots(kind: type) -> list[str]:
     declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
     names = (name for slots in declared for name in ([slots] if isinstance(slots, str) else slots))
     return [name for name in names if not name.startswith("__")]
-
-
-_MODULE_STATE = frozenset(vars(nn.Module()))

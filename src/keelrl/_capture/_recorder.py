@@ -6,7 +6,6 @@ When something cannot be replayed, the recorder notes why and lets the function 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from keelrl._capture._autograd import BACKWARD_PASSES, note_backward
 from keelrl._capture._context import eager_noise, recording_with
 from keelrl._capture._refusal import RefusalError, users_line
 from keelrl._capture._streams import Streams
@@ -37,37 +37,39 @@ class Recorder:
     Attributes:
         refusal: The first reason why the trace must not be replayed.
         externals: By storage, the buffers that were there before the call and are no inputs.
-        seen: The tensors that those were reached through, while they live.
+        first_use: The user's line for each of those.
+        borrowed: Those of them that are NumPy's.
     """
 
     def __init__(self, streams: Streams) -> None:
         self.trace = Trace()
         self.refusal: RefusalError | None = None
         self.externals: dict[int, Buffer] = {}
-        self.seen: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self.first_use: dict[Buffer, str | None] = {}
+        self.borrowed: set[Buffer] = set()
         self.written: set[Buffer] = set()
         self.devices: set[torch.device] = set()
         self.optimizer_line: str | None = None
-        self.ran_backward = self.accumulated = self.touched_grad = False
+        self.accumulated = self.touched_grad = False
         self._streams = streams
         self._own: dict[int, tuple[Buffer, int]] = {}  # with the byte at which the buffer starts
-        self._made: list[tuple[StorageWeakRef, str | None]] = []
-        self._borrowed: set[Buffer] = set()
+        self._made: list[tuple[Any, str | None]] = []  # a weak reference to each storage
         self._undo: dict[View, tuple[Tensor, Tensor]] = {}
         self._is_paused = self._lists_tensors = False
-        self._operators = _Operators(self)
+        self._functions, self._operators = _Functions(self), _Operators(self)
         self._inputs: set[Buffer] = set()
+        self._arguments: Sequence[Tensor] = ()
 
     def take_inputs(self, inputs: Sequence[Tensor]) -> None:
         for tensor in inputs:
             start, end = View.of(tensor, Buffer(0)).span
             self._own[tensor.untyped_storage()._cdata] = Buffer(end - start), start
-        self._inputs = {buffer for buffer, _ in self._own.values()}
+        self._arguments, self._inputs = inputs, {buffer for buffer, _ in self._own.values()}
         with self._paused():
             self.trace.inputs = [self.view(tensor) for tensor in inputs]
 
     def run_recorded(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with recording_with(self), _Functions(self), self._operators:
+        with recording_with(self), self._functions, self._operators:
             return function(*args, **kwargs)
 
     def refuse(self, reason: str) -> None:
@@ -118,8 +120,8 @@ class Recorder:
             )
             if buffer.address != storage.data_ptr():
                 raise RefusalError("it resizes a tensor from outside", users_line(), may_pass=True)
-            base = tensor if tensor._base is None else tensor._base
-            self.seen[id(base)] = base
+            if buffer not in self.first_use:
+                self.first_use[buffer] = users_line()
             return View.of(tensor, buffer)
         buffer, start = self._own[key]
         view = View.of(tensor, buffer)
@@ -157,6 +159,7 @@ class Recorder:
     def draw(self, rng: Any, method: str, like: Tensor) -> Tensor:
         if not isinstance(rng, np.random.Generator):
             self.refuse(f"it draws from a {type(rng).__name__}, and not from a NumPy Generator")
+        self._require_followed(rng)
         if self.refusal:
             return eager_noise(rng, method, like)
         with self._paused(), self._streams.drawing_from(rng):
@@ -177,10 +180,10 @@ class Recorder:
             self.refuse(f"the shapes from {name} depend on the values in a tensor")
         elif name in ("__get__", "__set__") and function.__self__ is Tensor.grad:
             self.touched_grad = True
-        elif function in (Tensor.backward, torch.autograd.backward):
-            self.ran_backward = self.accumulated = self.touched_grad = True
-        elif function is torch.autograd.grad:
-            self.ran_backward = True
+            if any(args[0] is argument for argument in self._arguments):
+                self.refuse("it uses an argument's .grad. Pass the gradient as an argument too")
+        elif function in BACKWARD_PASSES:
+            return self._run_backward(function, args, kwargs)
         elif function is nn.functional.one_hot:
             function = _one_hot
         self._lists_tensors = _lists_tensors(name, args, kwargs)
@@ -196,6 +199,8 @@ class Recorder:
             if str(args[0]).startswith("Optimizer.step"):
                 self.optimizer_line = users_line() or ""
             return operator(*args, **kwargs)
+        if "c10d" in operator.namespace:
+            self.refuse("it exchanges tensors with other processes")
         if torch.is_inference_mode_enabled() and operator.has_kernel_for_dispatch_key(_COMPOSITE):
             with self._operators:  # without autograd, these arrive whole
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
@@ -209,15 +214,39 @@ class Recorder:
             with self._paused():
                 self._before(operator, args, kwargs, mutated)
                 if torch.Tag.nondeterministic_seeded in operator.tags:
-                    generator = next(find(torch.Generator, (args, kwargs)), None)
-                    generator = generator or _default_generator(args, kwargs)
-                    drawing.enter_context(self._streams.drawing_from(generator))
-            result = operator(*args, **kwargs)
+                    drawing.enter_context(self._streams.drawing_from(self._generator(args, kwargs)))
+            try:
+                result = operator(*args, **kwargs)
+            except Exception:
+                self.refuse("it catches an error, which other values might not cause")
+                raise
             with self._paused():
                 drawing.close()
                 if not self.refusal:
                     self._after(operator, args, kwargs, mutated, result)
         return result
+
+    def _run_backward(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is not torch.autograd.grad:
+            self.accumulated = self.touched_grad = True
+        with self._paused():
+            note_backward(args[0], kwargs)
+        with self._functions:
+            return BACKWARD_PASSES[function](*args, **kwargs)
+
+    def _generator(self, args: Any, kwargs: dict[str, Any]) -> torch.Generator:
+        generator: torch.Generator | None = next(find(torch.Generator, (args, kwargs)), None)
+        if generator is None:
+            self._streams.follow(generator := _default_generator(args, kwargs))
+        self._require_followed(generator)
+        return generator
+
+    def _require_followed(self, generator: Any) -> None:
+        if not self._streams.follows(generator):
+            self.refuse(
+                "it draws from a generator that it makes, or that is held out of sight. "
+                "Close over the generator, or pass it"
+            )
 
     def _before(self, operator: Any, args: Any, kwargs: Any, mutated: list[Tensor]) -> None:
         views = [self.view(tensor) for tensor in find(Tensor, (args, kwargs))]
@@ -230,6 +259,8 @@ class Recorder:
             )
         for tensor in mutated:
             view = self.view(tensor)
+            if "_foreach_" in operator.name() and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)  # which torch omits under a mode
             if not view.buffer.is_external and view.buffer not in self._inputs:
                 continue
             if torch.Tag.inplace_view in operator.tags:
@@ -237,7 +268,7 @@ class Recorder:
                     self.refuse(
                         f"{operator.overloadpacket.__name__} reshapes a tensor from outside"
                     )
-            elif view.buffer in self._borrowed:
+            elif view.buffer in self.borrowed:
                 self.refuse("it writes to a NumPy array")
             elif view not in self._undo:
                 self.written.add(view.buffer)
@@ -256,12 +287,11 @@ class Recorder:
         }
         if torch.Tag.inplace_view in operator.tags or (results and not made and not mutated):
             return  # a view, whose layout the next operator to use it will show
-        args, kwargs, result, mutated = substitute(
+        args, kwargs, result, written = substitute(
             Tensor, self.view, (args, kwargs, result, mutated)
         )
-        self.trace.calls.append(
-            Call(operator, args, kwargs, result, mutated, made, torch.is_grad_enabled())
-        )  # type: ignore[arg-type]
+        call = Call(operator, args, kwargs, result, written, made, torch.is_grad_enabled())
+        self.trace.calls.append(call)
 
     def _constant(self, tensor: Tensor) -> None:
         """From `torch.tensor` or `torch.from_numpy`."""
@@ -273,7 +303,7 @@ class Recorder:
             source, out = View.external(tensor.clone()), self._adopt(tensor)
             self.trace.calls.append(Call(aten.clone.default, (source,), {}, out, [], {0: out}))
         else:
-            self._borrowed.add(self.view(tensor).buffer)
+            self.borrowed.add(self.view(tensor).buffer)
 
     def _refuse_reading(self, name: str) -> None:
         how = {
@@ -362,8 +392,8 @@ def _default_generator(args: Any, kwargs: dict[str, Any]) -> torch.Generator:
     ]
 
 
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     """torch's own checks the classes through `.item()`. `scatter` checks them too."""
-    if num_classes < 1 or tensor.dtype != torch.int64:
-        return nn.functional.one_hot(tensor, num_classes)  # type: ignore[no-any-return]
-    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+    if num_classes < 1 or input.dtype != torch.int64:
+        return nn.functional.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input.unsqueeze(-1), 1)

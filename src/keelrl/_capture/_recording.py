@@ -2,22 +2,33 @@
 
 import gc
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
+from keelrl._capture._autograd import is_spent
 from keelrl._capture._cuda import GraphProgram
-from keelrl._capture._guard import Guard, hyperparameters, layout, module_settings, unknown_code
+from keelrl._capture._guard import (
+    Guard,
+    hooks_of,
+    hyperparameters,
+    layout,
+    module_settings,
+    unknown_code,
+)
 from keelrl._capture._program import Program
 from keelrl._capture._reach import GENERATORS, Link, Reach
 from keelrl._capture._recorder import Recorder
 from keelrl._capture._refusal import RefusalError, line_of
-from keelrl._capture._replay import OPTIMIZER_ADVICE, Replay, storage_address
+from keelrl._capture._replay import OPTIMIZER_ADVICE, Replay
 from keelrl._capture._streams import Streams
 from keelrl._capture._structure import Slot, flatten, rebuild
-from keelrl._capture._trace import Draw
+from keelrl._capture._trace import Buffer, Draw
 
 _STATEFUL = Tensor, nn.Module, *GENERATORS
 
@@ -33,9 +44,13 @@ class Recording:
         self._reach = Reach(self._roots)
         self._tensors = [t for t in self._reach.of_kind(Tensor) if _is_ordinary(t)]
         self._layout = layout(self._tensors)
-        self._settings = module_settings(self._reach.of_kind(nn.Module))
-        leaves = [tensor for tensor in self._tensors if tensor.requires_grad and tensor.is_leaf]
+        self._settings = module_settings(self._reach.of_kind(nn.Module)) + self._reach.vacancies()
+        leaves = [
+            t for t in self._tensors if t.is_leaf and (t.is_floating_point() or t.is_complex())
+        ]
         self._gradients = [Link(leaf, "grad", leaf.grad, is_attribute=True) for leaf in leaves]
+        self._outside = self._tensors + [g.value for g in self._gradients if _is_ordinary(g.value)]
+        self._versions = {id(t): t._version for t in self._outside if not t.is_inference()}
         optimizers = self._reach.of_kind(torch.optim.Optimizer)
         self._optimizers = [(optimizer, hyperparameters(optimizer)) for optimizer in optimizers]
         self._streams = Streams([torch.default_generator, *self._reach.of_kind(GENERATORS)])
@@ -48,9 +63,9 @@ class Recording:
         return Guard(self._reach, self._unchanged_settings())
 
     def separate_inputs(self) -> None:
-        """Inputs are told apart by storage, so give one that shares another over the same memory."""
-        storages = [storage_address(tensor) for tensor in self._inputs + self._tensors]
-        shared = [storages.count(address) > 1 for address in storages[: len(self._inputs)]]
+        """Inputs are told apart by storage, so one that shares its own gets another over it."""
+        storages = Counter(map(_storage, self._inputs + self._outside))
+        shared = [storages[_storage(tensor)] > 1 for tensor in self._inputs]
         pairs = list(zip(self._inputs, shared, strict=True))
         if any(t.requires_grad and (is_shared or not t.is_leaf) for t, is_shared in pairs):
             raise RefusalError(
@@ -59,8 +74,10 @@ class Recording:
                 self._line,
                 may_pass=True,
             )
+        if any(tensor.is_meta or tensor.is_conj() or tensor.is_neg() for tensor in self._inputs):
+            raise RefusalError("an argument is a meta tensor, or a lazy one", self._line)
         if any(shared):
-            self._inputs = [torch.from_dlpack(t) if is_shared else t for t, is_shared in pairs]
+            self._inputs = [from_dlpack(t) if is_shared else t for t, is_shared in pairs]
             self._arguments = rebuild(self._arguments, iter(self._inputs))
 
     def run(self) -> None:
@@ -78,19 +95,23 @@ class Recording:
         results: list[Tensor] = []
         objects: list[object] = []
         flatten(self.result, results, objects)
-        if objects:
+        if objects := [value for value in objects if not isinstance(value, type)]:
             kind = type(objects[0]).__name__
             raise RefusalError(
                 f"it returns a {kind}. Return tensors, or dicts and tuples of them", self._line
             )
-        changed = [link.holder for link in self._gradients if link.holder.grad is not link.value]
+        changed = [link.holder for link in self._gradients if not link.holds()]
         gradients = [leaf.grad for leaf in changed if leaf.grad is not None]
         recorder.trace.outputs = [recorder.view(tensor) for tensor in results + gradients]
-        differentiable = self._differentiable([tensor.requires_grad for tensor in results], changed)
-        template = rebuild(self.result, itertools.repeat(Slot()))
         self._require_no_other_effects()
+        used = self._used()
+        differentiable = self._differentiable(results, used, changed)
+        template = rebuild(self.result, itertools.repeat(Slot()))
         optimizers = self._stepped_optimizers()
-        guard, used = self._guard()
+        guard = self._guard(used)
+        written = [
+            t for t in used if id(t) in self._versions and t._version != self._versions[id(t)]
+        ]
         self._require_nothing_kept(results, gradients, changed, bool(differentiable))
         return Replay(
             function=self._function,
@@ -98,13 +119,9 @@ class Recording:
             guard=guard,
             template=template,
             inputs=[(view.buffer in recorder.written) for view in recorder.trace.inputs],
-            externals={b.address: b in recorder.written for b in recorder.externals.values()},
+            externals={b: b in recorder.written for b in recorder.externals.values()},
             used=used,
-            written=[
-                t
-                for t in used
-                if recorder.externals[t.untyped_storage()._cdata] in recorder.written
-            ],
+            written=written,
             gradients=[(leaf, leaf.grad is not None) for leaf in changed],
             differentiable=differentiable,
             optimizers=optimizers,
@@ -112,43 +129,89 @@ class Recording:
 
     def undo(self) -> None:
         self._recorder.undo()
-        for leaf, _, before, _ in self._gradients:
-            leaf.grad = before
+        for link in self._gradients:
+            if not link.holds():
+                link.holder.grad = link.value
         self.result = None
 
-    def _differentiable(self, requires_grad: list[bool], changed: list[Tensor]) -> list[int]:
+    def _used(self) -> list[Tensor]:
+        """The tensors from outside that the call used. Each must be one that a guard can watch."""
+        recorder = self._recorder
+        used = {id(t): t for t in self._outside if _storage(t) in recorder.externals}
+        reached = {recorder.externals[_storage(tensor)] for tensor in used.values()}
+        for buffer, line in recorder.first_use.items():
+            if buffer not in reached and buffer not in recorder.borrowed:
+                raise RefusalError(
+                    "it uses a tensor that is held out of sight, where replacing it would go "
+                    "unnoticed. Pass it, or hold it in a variable, an attribute, a dict or a list",
+                    line or self._line,
+                    may_pass=True,
+                )
+        return list(used.values())
+
+    def _differentiable(
+        self, results: list[Tensor], used: list[Tensor], changed: list[Tensor]
+    ) -> list[int]:
         """The results that a caller may take gradients through."""
         recorder = self._recorder
         if recorder.accumulated and any(tensor.requires_grad for tensor in self._inputs):
             raise RefusalError(
                 "backward() may fill an argument's .grad. Use torch.autograd.grad", self._line
             )
-        if not (recorder.written or changed or self._streams.were_drawn_from):
-            return [number for number, wanted in enumerate(requires_grad) if wanted]
-        if any(requires_grad) and not recorder.ran_backward:
+        live = [n for n, t in enumerate(results) if t.requires_grad and not is_spent(t)]
+        if not live:
+            return []
+        if recorder.written or changed or self._streams.were_drawn_from:
             raise RefusalError(
-                "it changes a tensor or draws noise, and returns a tensor that requires a gradient. "
-                "Take the gradient inside the function, or use torch.no_grad",
+                "it changes a tensor or draws noise, and returns a tensor that requires a "
+                "gradient. Detach that, or take the gradient inside the function",
                 self._line,
             )
-        return []
+        known = {id(tensor) for tensor in used + self._inputs}
+        if (
+            hooks_of(used)
+            or not all(tensor.is_leaf for tensor in used)
+            or any(results[n].is_leaf and id(results[n]) not in known for n in live)
+        ):
+            raise RefusalError(
+                "a gradient through it would meet a hook, a graph from outside, or a leaf that it "
+                "makes. Take the gradient inside the function, or use torch.no_grad",
+                self._line,
+            )
+        return live
 
     def _require_no_other_effects(self) -> None:
         inputs: list[Tensor] = []
         if flatten(self._arguments, inputs, []) != self._key or any(
             now is not before for now, before in zip(inputs, self._inputs, strict=True)
         ):
-            raise RefusalError("it changes a dict, list or record that it is given", self._line)
+            raise RefusalError(
+                "it changes a dict, list or record that it is given, or an argument's "
+                "requires_grad. Change a copy, or a detached tensor",
+                self._line,
+            )
+        if (
+            Reach(self._roots).bindings(_STATEFUL) != self._reach.bindings(_STATEFUL)
+            or layout(self._tensors) != self._layout
+            or not all(link.holds() for link in self._settings if link.key == "training")
+        ):
+            raise RefusalError(
+                "it keeps a tensor or module for later, or switches a module's mode. Return the "
+                "tensor, or write into one that exists with copy_",
+                self._line,
+                may_pass=True,
+            )
         if self._streams.have_strayed():
             raise RefusalError(
                 "it draws from NumPy or the random module, or seeds a generator, so a replay would "
                 "repeat the same numbers. Draw with torch, or pass the numbers as an argument",
                 self._line,
             )
-        buffers = sorted(self._recorder.externals.values(), key=lambda buffer: buffer.address)
-        for one, other in itertools.combinations(buffers, 2):
-            if other.address < one.address + one.nbytes and self._recorder.written & {one, other}:
-                raise RefusalError("it writes to memory that two tensors share", self._line)
+        if "manual_seed" in self._reach.names and self._streams.may_hide_seeding:
+            raise RefusalError("it may seed a generator", self._line, may_pass=True)
+        buffers, written = self._recorder.externals.values(), self._recorder.written
+        if any(_share_memory(one, other) for one in written for other in buffers):
+            raise RefusalError("it writes to memory that two tensors share", self._line)
 
     def _stepped_optimizers(self) -> list[Any]:
         if (line := self._recorder.optimizer_line) is None:
@@ -158,47 +221,25 @@ class Recording:
             raise RefusalError(OPTIMIZER_ADVICE, line)
         return [(optimizer, before, line) for optimizer, before in self._optimizers]
 
-    def _guard(self) -> tuple[Guard, list[Tensor]]:
+    def _guard(self, used: list[Tensor]) -> Guard:
         recorder = self._recorder
-
-        def is_used(tensor: Tensor | None) -> bool:
-            return tensor is not None and tensor.untyped_storage()._cdata in recorder.externals
-
-        used = [tensor for tensor in self._tensors if is_used(tensor)]
-        generators = [call.rng for call in recorder.trace.calls if isinstance(call, Draw)]
-        others = [*generators, *self._reach.of_kind((torch.Generator, torch.optim.Optimizer))]
+        others = [call.rng for call in recorder.trace.calls if isinstance(call, Draw)]
+        others += self._reach.of_kind((torch.Generator, torch.optim.Optimizer))
+        others += self._reach.of_kind(np.ndarray) if recorder.borrowed else []
         guard = Guard(self._reach, self._unchanged_settings(), used, others)
-        if recorder.touched_grad:
-            guard.watch_gradients(self._gradients, [g for g in self._gradients if is_used(g.value)])
-        reached = {storage_address(tensor) for tensor in used}
-        for tensor in list(recorder.seen.values()):
-            if storage_address(tensor) not in reached:
-                guard.watch_unreached(tensor)
-                if tensor.requires_grad:
-                    used.append(tensor)
-        return guard, used
+        known = set(map(id, used))
+        read = [link for link in self._gradients if id(link.value) in known]
+        if recorder.touched_grad or read:
+            guard.watch_gradients(self._gradients, read)
+        return guard
 
     def _unchanged_settings(self) -> list[Link]:
-        return [link for link in self._settings if link.holder.get(link.key) is link.value]
+        return [link for link in self._settings if link.holds()]
 
     def _require_nothing_kept(
         self, results: list[Tensor], gradients: list[Tensor], changed: list[Tensor], is_pure: bool
     ) -> None:
         """A replay makes no Python objects, so all that the call made must be gone or returned."""
-        kept = RefusalError(
-            "it keeps a tensor or module for later, or switches a module's mode. Return the tensor, "
-            "or write into one that exists with copy_",
-            self._line,
-            may_pass=True,
-        )
-        modes = [link for link in self._settings if link.key == "training"]
-        rebinds = (
-            _stateful_links(Reach(self._roots)) != _stateful_links(self._reach)
-            or layout(self._tensors) != self._layout
-            or any(link.holder[link.key] is not link.value for link in modes)
-        )
-        if rebinds:
-            raise kept
         if is_pure:  # its graph is alive for good reason
             return
         self.result = rebuild(self.result, (tensor.detach().clone() for tensor in results))
@@ -210,7 +251,8 @@ class Recording:
             gc.collect()
             if (line := self._recorder.surviving_line()) is not None:
                 raise RefusalError(
-                    "this tensor is kept for later. Return it, or write into one that exists with copy_",
+                    "this tensor is kept for later. Return it, or write into one that exists "
+                    "with copy_",
                     line,
                     may_pass=True,
                 )
@@ -235,8 +277,14 @@ def _is_ordinary(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout is torch.strided
         and not tensor.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 
 
-def _stateful_links(reach: Reach) -> set[tuple[int, int]]:
-    return {(id(link.holder), id(link.value)) for link in reach.links_to(reach.of_kind(_STATEFUL))}
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _share_memory(one: Buffer, other: Buffer) -> bool:
+    start = max(one.address, other.address)
+    return one is not other and start < min(one.address + one.nbytes, other.address + other.nbytes)

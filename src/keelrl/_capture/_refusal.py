@@ -1,16 +1,20 @@
 """Why a function cannot be replayed, and where in the user's code."""
 
+import inspect
+import os
 import sys
 import sysconfig
+from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
-_ENGINE, _KEELRL = (str(folder) for folder in Path(__file__).parents[:2])
+_ENGINE, _KEELRL = (f"{folder}{os.sep}" for folder in Path(__file__).parents[:2])
 _LIBRARIES = (
     _ENGINE,
-    str(Path(torch.__file__).parent),
+    f"{Path(torch.__file__).parent}{os.sep}",
     str(Path(sysconfig.get_path("stdlib"), "copy.py")),
 )
 
@@ -34,7 +38,7 @@ class RefusalError(Exception):
 
 
 def users_line() -> str | None:
-    """The innermost line of the function being recorded that is not torch's, nor ours if possible."""
+    """The innermost line of the recorded function that is not torch's, nor ours if possible."""
     frame: FrameType | None = sys._getframe(1)
     ours = None
     while frame is not None:
@@ -49,6 +53,10 @@ def users_line() -> str | None:
     return ours
 
 
-def line_of(function: object) -> str | None:
-    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+def line_of(function: Any) -> str | None:
+    """Where it is defined: beneath any decorators and partials, and for a module its `forward`."""
+    function = inspect.unwrap(function)
+    if isinstance(function, (partial, torch.nn.Module)):
+        return line_of(function.func if isinstance(function, partial) else function.forward)
+    code = getattr(function, "__code__", None)
     return code and f"{code.co_filename}:{code.co_firstlineno}"

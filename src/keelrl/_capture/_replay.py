@@ -1,16 +1,18 @@
 """Runs a recording in place of its function."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from keelrl._capture._guard import Guard, hyperparameters
+from keelrl._capture._guard import Guard, hooks_of, hyperparameters
 from keelrl._capture._refusal import RefusalError, line_of
 from keelrl._capture._structure import flatten, rebuild
-from keelrl._capture._trace import copy_into
+from keelrl._capture._trace import Buffer, View, copy_into
 
 if TYPE_CHECKING:
     from keelrl._capture._cuda import GraphProgram
@@ -22,8 +24,16 @@ OPTIMIZER_ADVICE = (
 )
 
 
-def storage_address(tensor: Tensor) -> int:
-    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+class _Memory:
+    """The addresses that some buffers take up."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        spans = sorted((buffer.address, buffer.address + buffer.nbytes) for buffer in buffers)
+        self._starts = [start for start, _ in spans]
+        self._ends = list(accumulate((end for _, end in spans), max, initial=0))
+
+    def meets(self, start: int, end: int) -> bool:
+        return start < self._ends[bisect_left(self._starts, end)]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -32,8 +42,8 @@ class Replay:
     Attributes:
         template: The result, with a slot for each tensor.
         inputs: Whether the function writes to each.
-        externals: The same for each other storage, by its address.
-        used, written: The tensors from outside that it reads, and that it changes.
+        externals: The same for each other storage.
+        used, written: The tensors from outside that it reads, and whose versions it moves.
         gradients: Each leaf whose `.grad` it sets, and whether to a tensor.
         differentiable: The results that require a gradient, if the function has no effects.
         optimizers: Any of torch's, each with its recorded settings and the line of its step.
@@ -44,7 +54,7 @@ class Replay:
     guard: Guard
     template: Any
     inputs: list[bool]
-    externals: dict[int, bool]
+    externals: dict[Buffer, bool]
     used: list[Tensor]
     written: list[Tensor]
     gradients: list[tuple[Tensor, bool]]
@@ -52,32 +62,39 @@ class Replay:
     optimizers: list[Any]
 
     def __post_init__(self) -> None:
-        self._written_addresses = {address for address, writes in self.externals.items() if writes}
-        self.written = [tensor for tensor in self.written if not tensor.is_inference()]
+        self._used_memory = _Memory(self.externals)
+        self._written_memory = _Memory(b for b, is_written in self.externals.items() if is_written)
+        spans = (View.of(place, Buffer(0)).span for place in self.program.inputs)
+        self._input_bytes = [end - start for start, end in spans]
 
     def require_fit(self, inputs: list[Tensor]) -> None:
         """A replay works on copies of the inputs, which is the same only if they stand apart."""
         for optimizer, recorded, line in self.optimizers:
             if hyperparameters(optimizer) != recorded:
                 raise RefusalError(OPTIMIZER_ADVICE, line)
-        addresses = list(map(storage_address, inputs))
-        for tensor, address, is_written in zip(inputs, addresses, self.inputs, strict=True):
-            if is_written or tensor.requires_grad:
-                is_shared = address in self.externals or addresses.count(address) > 1
+        for number, tensor in enumerate(inputs):
+            start, end = self._span(inputs, number)
+            if self.inputs[number] or tensor.requires_grad:
+                others = (self._span(inputs, n) for n in range(len(inputs)) if n != number)
+                is_unfit = (
+                    self._used_memory.meets(start, end)
+                    or any(start < last and first < end for first, last in others)
+                    or not tensor.is_leaf
+                    or bool(hooks_of([tensor]))
+                )
             else:
-                is_shared = address in self._written_addresses
-            if (
-                (is_shared and tensor.numel())
-                or not tensor.is_leaf
-                or tensor.is_neg()
-                or tensor.is_conj()
-            ):
+                is_unfit = self._written_memory.meets(start, end)
+            if is_unfit:
                 raise RefusalError(
-                    "an argument shares its memory with a tensor that is changed or learned, or is "
-                    "the result of operations that require a gradient. Pass a detached clone",
+                    "an argument shares its memory with a tensor that is changed or learned, or "
+                    "has a hook or a graph for its gradient. Pass a detached clone",
                     line_of(self.function),
                     may_pass=True,
                 )
+
+    def _span(self, inputs: list[Tensor], number: int) -> tuple[int, int]:
+        start = inputs[number].data_ptr()
+        return start, start + self._input_bytes[number]
 
     def __call__(self, arguments: Any, inputs: list[Tensor], times: int) -> Any:
         if self.differentiable:
@@ -116,7 +133,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, replay: Replay, arguments: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs = replay.run(list(tensors[: len(replay.inputs)]), 1)
-        ctx.replay, ctx.arguments = replay, rebuild(arguments, iter(tensors))
+        ctx.replay, ctx.arguments, ctx.tensors = replay, rebuild(arguments, iter(tensors)), tensors
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -126,7 +143,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        replay, tensors, (args, kwargs) = ctx.replay, ctx.saved_tensors, ctx.arguments
+        replay, tensors, (args, kwargs) = ctx.replay, ctx.tensors, ctx.arguments
+        _ = ctx.saved_tensors  # which raises if one has been written to since
         if not replay.guard.holds():
             raise RuntimeError(
                 "A module or tensor that a captured function uses was changed between its call and "
@@ -140,7 +158,7 @@ class _Recomputed(torch.autograd.Function):
             torch.autograd.grad(
                 [outputs[n] for n in given],
                 [tensor for tensor in tensors if tensor.requires_grad],
-                [gradients[n] for n in given],  # type: ignore[misc]
+                [gradients[n] for n in given],
                 create_graph=torch.is_grad_enabled(),
                 allow_unused=True,
             )

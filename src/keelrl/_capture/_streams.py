@@ -11,7 +11,7 @@ import torch
 
 
 class Streams:
-    """Each generator must be moved by recorded draws alone, or a replay would repeat its numbers."""
+    """Recorded draws alone may move a generator, or a replay would repeat its numbers."""
 
     def __init__(self, generators: list[Any]) -> None:
         self._first: dict[int, tuple[Any, Any]] = {}
@@ -25,6 +25,14 @@ class Streams:
     @property
     def were_drawn_from(self) -> bool:
         return bool(self._drawn)
+
+    @property
+    def may_hide_seeding(self) -> bool:
+        """Seeding leaves no mark on a generator that has just been given the same seed."""
+        return any(_is_newly_seeded(*self._first[key]) for key in self._drawn)
+
+    def follows(self, generator: Any) -> bool:
+        return _key(generator) in self._first
 
     def follow(self, generator: Any) -> None:
         if (key := _key(generator)) not in self._first:
@@ -44,7 +52,9 @@ class Streams:
             self._expected[key] != _digest(generator)
             for key, (generator, _) in self._first.items()
             # Other threads draw from torch's own too.
-            if key in self._drawn or not isinstance(generator, torch.Generator)
+            if key in self._drawn
+            or not isinstance(generator, torch.Generator)
+            or _is_newly_seeded(generator, _state(generator))
         )
 
     def rewind(self) -> None:
@@ -65,9 +75,16 @@ def _set_states(states: list[tuple[Any, Any]]) -> None:
             generator.bit_generator.state = state
 
 
+def _is_newly_seeded(generator: Any, state: Any) -> bool:
+    if not isinstance(generator, torch.Generator):
+        return False
+    seeded = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+    return torch.equal(state, seeded.get_state())
+
+
 def _key(generator: Any) -> int:
     """torch wraps one generator in a new Python object each time."""
-    return int(generator._cdata) if isinstance(generator, torch.Generator) else id(generator)  # type: ignore[attr-defined]
+    return getattr(generator, "_cdata", id(generator))
 
 
 def _state(generator: Any) -> Any:

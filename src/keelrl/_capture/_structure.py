@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Same:
 
 def flatten(value: Any, tensors: list[Tensor], objects: list[object]) -> Hashable:
     """Append what `value` holds to the lists, and return all about it but the tensors' values."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Tensor or kind is nn.Parameter:
         if value.layout is not torch.strided or value.is_nested:
             raise RefusalError("it takes or returns a tensor that is sparse or nested")
@@ -47,8 +48,10 @@ def flatten(value: Any, tensors: list[Tensor], objects: list[object]) -> Hashabl
         return kind, *[(name, flatten(part, tensors, objects)) for name, part in value.items()]
     if isinstance(value, (tuple, list)):
         return kind, *[flatten(part, tensors, objects) for part in value]
-    if (names := _field_names(kind)) is not None:
-        return kind, *[flatten(getattr(value, name), tensors, objects) for name in names]
+    if (slots := _record_slots(kind)) is not None:
+        objects.append(kind)  # whose methods may reach further tensors
+        names = *slots, *getattr(value, "__dict__", ())
+        return kind, names, *[flatten(getattr(value, name), tensors, objects) for name in names]
     if isinstance(value, (np.ndarray, Tensor, set, bytearray)):
         raise RefusalError(
             f"it takes or returns a {kind.__name__}, whose contents a replay would not see. "
@@ -60,7 +63,7 @@ def flatten(value: Any, tensors: list[Tensor], objects: list[object]) -> Hashabl
 
 def rebuild(value: Any, tensors: Iterator[Any]) -> Any:
     """A copy of `value` with the next of `tensors` in place of each tensor or `Slot`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Slot or isinstance(value, Tensor):
         return next(tensors)
     if kind is dict:
@@ -73,9 +76,9 @@ def rebuild(value: Any, tensors: Iterator[Any]) -> Any:
         for name, part in value.items():
             mapping[name] = rebuild(part, tensors)
         return mapping
-    if (names := _field_names(kind)) is not None:
+    if (slots := _record_slots(kind)) is not None:
         record = copy.copy(value)
-        for name in names:
+        for name in (*slots, *getattr(value, "__dict__", ())):
             object.__setattr__(record, name, rebuild(getattr(value, name), tensors))
         return record
     return value
@@ -86,7 +89,9 @@ class Slot:
 
 
 @cache
-def _field_names(kind: type) -> tuple[str, ...] | None:
+def _record_slots(kind: type) -> tuple[str, ...] | None:
+    """The fields of a dataclass that are not in its `__dict__`. None for any other class."""
     if not is_dataclass(kind) or issubclass(kind, nn.Module):
         return None
-    return tuple(field.name for field in fields(kind))
+    names = (field.name for field in fields(kind))
+    return tuple(n for n in names if isinstance(getattr(kind, n, None), MemberDescriptorType))
