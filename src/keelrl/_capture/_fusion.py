@@ -11,15 +11,16 @@ from keelrl._capture._expressions import Expression, in_order, load, replace_loa
 from keelrl._capture._nodes import Check, Loop, Node, Product
 from keelrl._capture._trace import Buffer, Call, View
 
-_MOST_EXPRESSIONS = 64  # in one loop; more would spill registers, and compile slowly
-_MOST_OUTS = 6
+_MOST_EXPRESSIONS = 96  # in one loop; more would spill registers, and compile slowly
+_MOST_OUTS = 24  # most of which turn out to be unused
 _LONGEST_EPILOGUE = 16
 
 
 def optimize(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
     """`kept` are the inputs and outputs, whose contents matter as external buffers' do."""
     nodes = _without_dead_work(_with_constants_inlined(nodes, kept), kept)
-    return _without_dead_work(_merge_loops(_with_epilogues(nodes, kept), kept), kept)
+    nodes = _without_dead_work(_merge_loops(_with_epilogues(nodes, kept), kept), kept)
+    return _without_copies(nodes, kept)
 
 
 def _without_dead_work(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
@@ -114,8 +115,41 @@ def _joined(product: Product, loop: Loop, is_last_use: bool) -> Product | None:
     return replace(product, out=out.unsqueeze(*flat_axes), epilogue=epilogue)
 
 
+def _without_copies(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
+    """Has a product write straight to where it would be copied, such as into a flat gradient."""
+    uses: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
+    for at, node in enumerate(nodes):
+        for view in node.reads() + node.writes():
+            uses[view.buffer].append((at, view))
+    result: list[Node | None] = list(nodes)
+    for at, copy in enumerate(nodes):
+        if not isinstance(copy, Loop) or not copy.is_elementwise or len(copy.expressions) > 1:
+            continue
+        (target, *more), source = copy.outs, copy.values[0].view
+        if (
+            more
+            or source is None
+            or any(v.buffer.is_external or v.buffer in kept for v in (source, target))
+        ):
+            continue
+        (place, _), *later = uses[source.buffer]
+        product = result[place]
+        if (
+            isinstance(product, Product)
+            and len(later) == 1
+            and product.out.buffer is source.buffer
+            and product.out.is_whole
+            and source.is_whole
+            and (source.strides, source.dtype) == (target.strides, product.out.dtype)
+            and not any(n < at and view.overlaps(target) for n, view in uses[target.buffer])
+        ):
+            moved = product.out._replace(buffer=target.buffer, offset=target.offset)
+            result[place], result[at] = replace(product, out=moved), None
+    return [node for node in result if node is not None]
+
+
 def _merge_loops(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
-    """Moves each elementwise loop up into the last node that it depends on, or the one before it."""
+    """Moves each elementwise loop up into the last node that it needs, or the one before it."""
     result: list[Node] = []
     readers: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
     writers: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)

@@ -12,8 +12,11 @@ import torch
 from keelrl._capture._blocks import Instruction
 from keelrl._capture._expressions import Expression, in_order, map_views
 from keelrl._capture._kernels import (
+    LONGEST_KNOWN_STRIDE,
+    POLYNOMIALS,
     PROCESSOR,
     Access,
+    DotKernel,
     Formula,
     LoopKernel,
     Operand,
@@ -28,8 +31,9 @@ from keelrl._capture._trace import View
 Addresses = Callable[[View], int]
 
 _LANES = PROCESSOR.lanes
-_PANEL_BYTES = 2**15  # of a product's right matrix at a time
+_PANEL_BYTES = 24 * 1024  # of a product's right matrix at a time
 _LEAST_SHARED_PRODUCTS = 2**16  # multiplications for each thread
+_UNROLL = 2  # steps of a product's depth in each turn of its loop
 _SUMS_AT_ONCE = 4  # vectors of a reduction, which hide each other's latency
 
 
@@ -52,7 +56,9 @@ def shares(node: Loop | Product, threads: int) -> Sequence[Loop | Product]:
 def instructions(node: Loop | Product, address: Addresses) -> list[Instruction]:
     if isinstance(node, Product):
         return list(_for_product(node, address))
-    return list(_transposes(node, address)) or [_for_loop(node, address)]
+    return [*_transposes(node, address), *_dot_products(node, address)] or [
+        _for_loop(node, address)
+    ]
 
 
 def _cuts(size: int, parts: int) -> list[tuple[int, int]]:
@@ -106,7 +112,9 @@ def _access(view: View, axis: int) -> Access:
     if not any(view.strides):
         return "fixed"
     stride = view.strides[axis]
-    return "repeated" if not stride else "consecutive" if stride == 1 else "strided"
+    if stride > LONGEST_KNOWN_STRIDE or (stride > 1 and view.dtype != torch.float32):
+        return "strided"
+    return stride or "repeated"
 
 
 @cache
@@ -173,19 +181,24 @@ def _vectors(loop: Loop, steps: _Steps) -> tuple[int, int]:
         moves = any(e.view.strides[last] for e in in_order([loop.index]) if e.view is not None)
         return last, 1 if moves or not out.strides[last] else _LANES
 
+    arithmetic = len(steps) + 20 * sum(e.primitive in POLYNOMIALS for e in loop.expressions)
+
     def cost(axis: int) -> float:
-        strided = sum(view.strides[axis] > 1 for view in steps.views)
+        moves = [_access(view, axis) for view in steps.views]
+        memory = sum(
+            3 * _LANES if m == "strided" else 2 * m for m in moves if m not in ("repeated", "fixed")
+        )
         vectors = math.prod(loop.shape) / loop.shape[axis] * -(-loop.shape[axis] // _LANES)
         results = math.prod(n for n, stride in zip(out.shape, out.strides, strict=True) if stride)
         across_lanes = 12 * results if loop.reduction and not out.strides[axis] else 0
-        return vectors * (len(steps) + 3 * _LANES * strided) + across_lanes
+        return vectors * (arithmetic + memory) + across_lanes
 
     axis = min(range(last, -1, -1), key=cost)
     size, wide = loop.shape[axis], _SUMS_AT_ONCE * _LANES
     is_simple = len(steps) <= 4 and all(view.strides[axis] <= 1 for view in steps.views)
     if loop.reduction and is_simple and (size % wide == 0 or size > 4 * wide):
         return axis, wide
-    return axis, 1 if size == 1 else _LANES
+    return axis, size if size in (1, 2, 4, 8) and size < _LANES else _LANES
 
 
 def _transposes(loop: Loop, address: Addresses) -> Iterator[Instruction]:
@@ -208,6 +221,33 @@ def _transposes(loop: Loop, address: Addresses) -> Iterator[Instruction]:
             to, of = to.select(0, index), of.select(0, index)
         places = address(to), 4 * to.strides[0], address(of), 4 * of.strides[1]
         yield Instruction(TransposeKernel(), [rows // _LANES, columns // _LANES, *places])
+
+
+def _dot_products(loop: Loop, address: Addresses) -> Iterator[Instruction]:
+    """Nothing, unless `loop` only multiplies a float32 matrix with a few vectors."""
+    out, term = loop.outs[0], loop.values[0]
+    if loop.reduction != "add" or term.primitive != "mul" or len(loop.expressions) != 3:
+        return
+    factors = [part.view for part in term.inputs if part.view is not None]
+    if len(factors) != 2 or out.dtype != torch.float32 or out.ndim < 2 or not all(out.strides[:-1]):
+        return
+    if out.shape[-1] % _LANES or any(view.strides[-1] != 1 for view in factors):
+        return
+    axis = max(range(out.ndim - 1), key=out.shape.__getitem__)
+    vector, matrix = sorted(factors, key=lambda view: view.strides[axis])
+    others = [n for n in range(out.ndim - 1) if n != axis]
+    counts = [out.shape[n] for n in others]
+    if vector.strides[axis] or out.shape[axis] < _LANES or math.prod(counts) > 64:
+        return
+    for indices in np.ndindex(*counts):
+        to, of, by = (
+            address(view)
+            + 4 * sum(i * view.strides[n] for i, n in zip(indices, others, strict=True))
+            for view in (out, matrix, vector)
+        )
+        words = [to, 4 * out.strides[axis], of, 4 * matrix.strides[axis], by]
+        kernel = DotKernel(out.strides[axis] == 1)
+        yield Instruction(kernel, [out.shape[axis], out.shape[-1] // _LANES, *words])
 
 
 def _for_product(product: Product, address: Addresses) -> Iterator[Instruction]:
@@ -242,10 +282,8 @@ def _for_product(product: Product, address: Addresses) -> Iterator[Instruction]:
             is_ragged=last_lanes + 1 < _LANES,
             has_start=start is not None,
             left_order=orders.get(1, "neither"),
-            unroll=4 if _LANES < 16 and length % 4 == 0 and length >= 16 else 1,
-            epilogue=replace(
-                formula, operands=(Operand("float32", "consecutive"), *formula.operands[1:])
-            ),
+            unroll=_UNROLL if length % _UNROLL == 0 and length >= 16 else 1,
+            epilogue=replace(formula, operands=(Operand("float32", 1), *formula.operands[1:])),
         )
         for row, tiles, height in groups:
             if tiles * height:

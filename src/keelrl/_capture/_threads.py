@@ -17,7 +17,7 @@ _helpers: list["Helper"] = []
 
 
 class Helper:
-    """Spins while there is work about, since waking a thread takes longer than most instructions."""
+    """Spins while there is work about, since waking takes longer than most instructions."""
 
     def __init__(self) -> None:
         self._memory = np.zeros(48, np.int64)  # with cache lines of its own in the middle

@@ -6,11 +6,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from keelrl._capture._kernels._builder import ELEMENTS, ITEM_SIZES, WORD, Builder, Vector
+from keelrl._capture._kernels._builder import BIT, ELEMENTS, ITEM_SIZES, WORD, Builder, Vector
 from keelrl._capture._kernels._math import PRIMITIVES
 
-# How an operand moves along the vector's lanes. A "fixed" one moves along no axis at all.
-Access: TypeAlias = Literal["consecutive", "strided", "repeated", "fixed"]
+# How an operand moves from lane to lane: by so many elements, by a stride that is an argument, or
+# not at all. A "fixed" one moves along no other axis either.
+Access: TypeAlias = int | Literal["strided", "repeated", "fixed"]
+POLYNOMIALS = {"exp", "expm1", "log", "log1p", "tanh", "erf"}  # some twenty instructions each
+LONGEST_KNOWN_STRIDE = 4  # up to which whole vectors and a shuffle beat going element by element
 
 
 class Operand(NamedTuple):
@@ -80,8 +83,13 @@ class Evaluator:
         """`index` must be the same in all lanes."""
         if index is not None:
             address = self._moved(operand, address, index)
-        if self._formula.operands[operand].access == "strided" and vector.lanes > 1:
+        access = self._formula.operands[operand].access
+        if access == "strided" and vector.lanes > 1:
             address = self._lane_addresses(operand, address).value
+        elif isinstance(access, int) and access > 1:
+            spread = [lane // access for lane in range(access * vector.lanes)]
+            vector = vector.holding(self._code.shuffle(vector.value, vector.value, spread))
+            mask = self._spread(mask, access, vector.lanes // access)
         self._code.write(address, vector, mask)
 
     def _step(
@@ -108,7 +116,19 @@ class Evaluator:
             return code.read_one(address, step.dtype, lanes)
         if access == "strided":
             address = self._lane_addresses(operand, address).value
+        elif isinstance(access, int) and access > 1:
+            wide = code.read(address, step.dtype, access * lanes, self._spread(mask, access, lanes))
+            wanted = list(range(0, access * lanes, access))
+            return wide.holding(code.shuffle(wide.value, wide.value, wanted))
         return code.read(address, step.dtype, lanes, mask)
+
+    def _spread(self, mask: Any, stride: int, lanes: int) -> Any:
+        """`mask` at every `stride`-th lane of a longer one, which is off in between."""
+        kind = ir.VectorType(BIT, lanes)
+        places = [lanes if lane % stride else lane // stride for lane in range(stride * lanes)]
+        if mask is None:
+            return ir.VectorType(BIT, len(places))([int(place < lanes) for place in places])
+        return self._code.shuffle(mask, kind(None), places)
 
     def _moved(self, operand: int, address: Any, index: Vector) -> Any:
         size = ITEM_SIZES[self._formula.operands[operand].dtype]

@@ -10,7 +10,7 @@ class Processor:
     """
     Attributes:
         lanes: The float32 values in a vector.
-        tile_rows, tile_vectors: A matrix product's tile of sums, in three quarters of the registers.
+        tile_rows, tile_vectors: A matrix product's tile of sums, which fills most registers.
     """
 
     triple: str

@@ -1,13 +1,12 @@
-"""Matrix products of float32, and the transposes that they need."""
+"""Matrix products of float32, and the dot products and transposes that they need."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from keelrl._capture._kernels._builder import WORD, Builder, Kernel, Vector
-from keelrl._capture._kernels._formula import Evaluator, Formula
+from keelrl._capture._kernels._formula import POLYNOMIALS, Evaluator, Formula
 
 _CHEAP_STEPS = 8  # an epilogue of more, or with a polynomial, would not fit beside the sums
-_POLYNOMIALS = {"exp", "expm1", "log", "log1p", "tanh", "erf"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class _Tiles:
         sums = self._accumulate(code.offset(self._left, top, self._down), sums)
 
         steps = kernel.epilogue.steps
-        if len(steps) <= _CHEAP_STEPS and not any(s.primitive in _POLYNOMIALS for s in steps):
+        if len(steps) <= _CHEAP_STEPS and not any(s.primitive in POLYNOMIALS for s in steps):
             for row, vectors in zip(rows, sums, strict=True):
                 self._finish(row, vectors)
             return []
@@ -113,10 +112,7 @@ class _Tiles:
 
     def _finish(self, row: Any, sums: list[Vector]) -> None:
         operands = zip(self._kernel.epilogue.operands, self._operands, strict=True)
-        places = [
-            self._row(place, row, moves=operand.access == "consecutive")
-            for operand, place in operands
-        ]
+        places = [self._row(place, row, moves=operand.access == 1) for operand, place in operands]
         results = [
             self._epilogue.evaluate(addresses, mask, total)[len(self._kernel.epilogue.steps) - 1]
             for total, mask, *addresses in zip(sums, self._masks, *places, strict=True)
@@ -133,6 +129,59 @@ class _Tiles:
     def _read_row(self, place: list[Any], row: Any) -> list[Vector]:
         pairs = zip(self._row(place, row), self._masks, strict=True)
         return [self._code.read(address, "float32", self._lanes, mask) for address, mask in pairs]
+
+
+@dataclass(frozen=True)
+class DotKernel(Kernel):
+    """`out[i] = matrix[i] . vector`, for as many rows at a time as a vector has lanes.
+
+    Their sums are added up across lanes together, which costs less than one row's does alone.
+    Arguments: the rows, at least that many; the depth in vectors; `out` and its stride; `matrix`
+    and its row stride; `vector`.
+    """
+
+    is_out_consecutive: bool
+
+    def emit(self, code: Builder) -> None:
+        rows, depth, out, out_stride, matrix, stride, vector = code.arguments(7)
+        lanes = code.processor.lanes
+        zero = code.constant(0, "float32", lanes)
+        last_top = code.sub(rows, WORD(lanes))
+
+        def block(index: Any, _carried: list[Any]) -> list[Any]:
+            top = code.mul(index, WORD(lanes))
+            top = code.select(code.icmp_signed("<", top, last_top), top, last_top)  # may overlap
+            first = code.offset(matrix, top, stride)
+
+            def turn(at: Any, sums: list[Any]) -> list[Any]:
+                factor = code.read(code.offset(vector, at, 4 * lanes), "float32", lanes)
+                line = code.offset(first, at, 4 * lanes)
+                terms = (
+                    code.read(code.offset(line, n, stride), "float32", lanes) for n in range(lanes)
+                )
+                pairs = zip(terms, sums, strict=True)
+                return [
+                    term.multiply_add(factor, zero.holding(total)).value for term, total in pairs
+                ]
+
+            sums = code.loop(depth, turn, [zero.value] * lanes)
+            while len(sums) > 1:
+                sums = [
+                    code.fadd(
+                        *(code.shuffle(a, b, list(range(odd, 2 * lanes, 2))) for odd in (0, 1))
+                    )
+                    for a, b in zip(sums[::2], sums[1::2], strict=True)
+                ]
+            if self.is_out_consecutive:
+                code.write(code.offset(out, top, 4), zero.holding(sums[0]))
+                return []
+            for lane in range(lanes):
+                place = code.offset(out, code.add(top, WORD(lane)), out_stride)
+                code.write(place, zero.holding(code.shuffle(sums[0], sums[0], [lane])))
+            return []
+
+        code.loop(code.udiv(code.add(rows, WORD(lanes - 1)), WORD(lanes)), block, [])
+        code.ret(WORD(0))
 
 
 @dataclass(frozen=True)
