@@ -11,7 +11,15 @@ PAGES = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("environments", "training", "workers", "replay", "offline", "migrating")
+        for n in (
+            "environments",
+            "training",
+            "capture",
+            "workers",
+            "replay",
+            "offline",
+            "migrating",
+        )
     ),
 ]
 NEEDS = {"docs/migrating.md": "torchrl", "docs/offline.md": "h5py"}
@@ -21,9 +29,11 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(("name", "least"), [("own_loop.py", 200), ("compiled_env.py", 3)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("own_loop.py", 200), ("own_algorithm.py", 150), ("compiled_env.py", 3)]
+)
 def test_an_example_learns(name, least):
-    """Random play scores about 22 in the first, and -15 in the second."""
+    """Random play scores about 22 in the first two, and -15 in the third."""
     output = output_of(ROOT / "examples" / name)
     assert float(output.removeprefix("Mean return:")) > least
 

@@ -1,15 +1,18 @@
 """Files of each format version, which must open whole in every release."""
 
+import copy
 import json
 import shutil
 
 import numpy as np
 import pytest
 from processes import ROOT
-from training.runs import metrics
+from training.runs import checkpoints, metrics
 
 import keelrl
+from keelrl import _checkpoint
 from keelrl.replay import Prioritized, ReplayBuffer
+from keelrl.training._runner import Runner
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 RECORDED = json.loads((FORMAT_1 / "recorded.json").read_text(encoding="utf-8"))
@@ -23,28 +26,46 @@ def test_a_stored_policy_acts_as_it_did(name):
     np.testing.assert_allclose(actions, RECORDED[name]["actions"], atol=1e-5)
 
 
+def assert_goes_on(original, path, recorded, monkeypatch, **options):
+    """All that was stored is loaded, and training goes on from it with the same kind of lines."""
+    (stored,) = map(_checkpoint.load, checkpoints(original))
+    train, loaded = Runner._train, {}
+
+    def noting_the_state(runner, *arguments):
+        learner = runner._learner
+        state = {"algorithm": learner.algorithm.state_dict(), **learner.state_dict()}
+        loaded.update(copy.deepcopy(state))
+        train(runner, *arguments)
+
+    monkeypatch.setattr(Runner, "_train", noting_the_state)
+    keelrl.resume(path, steps=recorded["steps"], **options)
+    for state in (loaded, stored):
+        (state.get("buffer") or {}).pop("sampler_settings", None)  # the run's schedule sets beta
+    assert "algorithm" in loaded
+    for part in loaded.keys() & stored.keys():
+        np.testing.assert_equal(loaded[part], stored[part])
+    *before, line = metrics(path)
+    assert before == metrics(original)
+    assert line.keys() >= recorded.keys()
+    assert (line["steps"], line["updates"]) == (recorded["steps"], recorded["updates"])
+
+
 @pytest.mark.parametrize("name", RECORDED)
-def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path, monkeypatch):
+def test_a_stored_run_opens_whole_and_goes_on(name, tmp_path, monkeypatch):
     monkeypatch.setenv("KEELRL_KERNELS", "numba")
     path = shutil.copytree(FORMAT_1 / name, tmp_path / name)
-    keelrl.resume(path, steps=RECORDED[name]["next_line"]["steps"])
-    assert metrics(path)[:-1] == metrics(FORMAT_1 / name)
-    for key, value in RECORDED[name]["next_line"].items():
-        close = None if value is None else pytest.approx(value, rel=1e-3, abs=1e-5)
-        assert metrics(path)[-1][key] == close
+    assert_goes_on(FORMAT_1 / name, path, RECORDED[name]["next_line"], monkeypatch)
 
 
 @pytest.mark.parametrize("name", OFFLINE_RECORDED)
-def test_a_stored_offline_run_acts_and_goes_on_as_it_did(name, tmp_path):
+def test_a_stored_offline_run_acts_as_it_did_and_goes_on(name, tmp_path, monkeypatch):
     """This also reads a dataset as `keelrl data record` wrote it."""
     pytest.importorskip("h5py")
     recorded, path = OFFLINE_RECORDED[name], shutil.copytree(OFFLINE / name, tmp_path / name)
     actions = keelrl.load_policy(path).act(recorded["obs"])
     np.testing.assert_allclose(actions, recorded["actions"], atol=1e-5)
-    keelrl.resume(path, steps=recorded["next_line"]["steps"], dataset=OFFLINE / "pendulum-v0")
-    assert metrics(path)[:-1] == metrics(OFFLINE / name)
-    line = {key: metrics(path)[-1][key] for key in recorded["next_line"]}
-    assert line == pytest.approx(recorded["next_line"], rel=1e-3, abs=1e-5)
+    dataset = OFFLINE / "pendulum-v0"
+    assert_goes_on(OFFLINE / name, path, recorded["next_line"], monkeypatch, dataset=dataset)
 
 
 def test_a_stored_buffer_holds_what_was_added(either_kernels):

@@ -127,7 +127,9 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         if self._captured_config is not self.config:
             self._captured, self._captured_config = {}, self.config
         if function.__name__ not in self._captured:
-            self._captured[function.__name__] = Captured(function, self.config.capture)
+            is_ours = type(self).__module__.startswith("keelrl.")
+            mode = self.config.capture if is_ours or self.config.capture != "auto" else "never"
+            self._captured[function.__name__] = Captured(function, mode)
         return self._captured[function.__name__]
 
     def _gradient_steps(self, count: int, *arguments: Any) -> dict[str, Tensor]:

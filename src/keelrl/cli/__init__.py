@@ -1,5 +1,7 @@
 """The command line. Each command is a module with `run(argv) -> int`, imported on use."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -30,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0 for success, 1 for a failure or finding, 2 for a wrong call."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     _tolerate_narrow_encodings()
+    if argv is None:  # the process is ours
+        _collect_garbage_less()
     if not arguments:
         print(_usage(), file=sys.stderr)
         return 2
@@ -63,6 +67,12 @@ def _run(command: str, arguments: list[str]) -> int:
         message, status = explain(error)
         print(f"keelrl {command}: {message}", file=sys.stderr)
     return status
+
+
+def _collect_garbage_less() -> None:
+    """torch and Numba make a million lasting objects, which each collection would go through."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _reader_has_gone() -> bool:
