@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from keelrl._capture._expressions import UnsupportedError, load, where
+from keelrl._capture._expressions import load, where
 from keelrl._capture._lowering import Lowering, rule
 from keelrl._capture._trace import View
 
@@ -97,18 +97,26 @@ def _flip(lowering: Lowering, out: View, x: View, dims: list[int]) -> None:
 
 @rule("constant_pad_nd")
 def _pad(lowering: Lowering, out: View, x: View, widths: list[int], value: float) -> None:
-    if any(width < 0 for width in widths):
-        raise UnsupportedError
+    """A negative width crops."""
     lowering.store(out, value)
     for axis, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
-        out = out.narrow(axis, before, x.shape[axis])
+        cropped, padded = max(-before, 0), max(before, 0)
+        if (length := min(x.shape[axis] - cropped, out.shape[axis] - padded)) <= 0:
+            return
+        x, out = x.narrow(axis, cropped, length), out.narrow(axis, padded, length)
     lowering.store(out, x)
 
 
-@rule("tril")
-def _lower_triangle(lowering: Lowering, out: View, x: View, diagonal: int) -> None:
-    rows, columns = (lowering.positions(x.shape[-2:], axis) for axis in range(2))
-    lowering.store(out, where(columns - rows <= diagonal, x, 0))
+def _triangle(side: int) -> Callable[..., None]:
+    def apply(lowering: Lowering, out: View, x: View, diagonal: int) -> None:
+        rows, columns = (lowering.positions(x.shape[-2:], axis) for axis in range(2))
+        lowering.store(out, where((columns - rows - diagonal) * side >= 0, x, 0))
+
+    return apply
+
+
+rule("tril")(_triangle(-1))
+rule("triu")(_triangle(1))
 
 
 @rule("select_backward")
@@ -117,6 +125,18 @@ def _select_backward(
 ) -> None:
     lowering.store(out, 0)
     lowering.store(out.select(dim % out.ndim, index % out.shape[dim]), grad)
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(
+    lowering: Lowering, out: View, grad: View, _sizes: list[int], offset: int, *dims: int
+) -> None:
+    down, across = (dim % out.ndim for dim in dims)
+    start = offset * out.strides[across] if offset > 0 else -offset * out.strides[down]
+    others = [stride for axis, stride in enumerate(out.strides) if axis not in (down, across)]
+    strides = *others, out.strides[down] + out.strides[across]
+    lowering.store(out, 0)
+    lowering.store(out._replace(offset=out.offset + start, shape=grad.shape, strides=strides), grad)
 
 
 @rule("slice_backward")

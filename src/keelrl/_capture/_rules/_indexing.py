@@ -98,6 +98,11 @@ def _index(lowering: Lowering, out: View, x: View, indices: list[View | None]) -
 def _index_put(
     lowering: Lowering, out: View, x: View, indices: list[Any], values: View, add: bool, *_: Any
 ) -> None:
+    mask, *others = indices
+    if mask is not None and mask.dtype == torch.bool and not (others or add or values.ndim):
+        mask = mask.unsqueeze(*range(mask.ndim, x.ndim))
+        lowering.store(out, where(load(mask), values, x))
+        return
     view, offset = indexed(lowering, out, indices, wraps=True)
     if values.ndim > view.ndim:
         raise UnsupportedError

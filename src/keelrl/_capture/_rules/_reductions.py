@@ -134,7 +134,7 @@ def _norms(lowering: Lowering, outs: list[View], xs: list[View], order: float, *
         _norm(lowering, out, x, order)
 
 
-@rule("dot")
+@rule("dot", "vdot")
 def _dot(lowering: Lowering, out: View, x: View, y: View) -> None:
     axes = Axes(lowering, x, 0)
     axes.store(out, axes.sum(load(x) * y))
@@ -153,6 +153,16 @@ def _softmax(lowering: Lowering, out: View, x: View, dim: int, _to_float: bool) 
     axes = Axes(lowering, x, dim)
     weights = lowering.keep((load(x) - axes.join("maximum", load(x))).exp(), x.shape)
     lowering.store(out, weights / axes.sum(weights))
+
+
+@rule("_safe_softmax")
+def _safe_softmax(lowering: Lowering, out: View, x: View, dim: int, _dtype: Any) -> None:
+    """Attention's, in which a row that is wholly masked gives zeros."""
+    if x.dtype != out.dtype:
+        raise UnsupportedError
+    _softmax(lowering, out, x, dim, False)
+    is_masked = Axes(lowering, x, dim).join("minimum", load(x).equals(-math.inf))
+    lowering.store(out, where(is_masked, 0, out))
 
 
 @rule("_log_softmax")
