@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from keelrl._capture._reach import Link, Reach
+from keelrl._capture._reach import Link, Reach, is_empty
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(all_modules, f"_global{name}", {}) for name in _HOOKS]
@@ -93,6 +93,7 @@ class Guard:
         self._containers += [
             members for members in _dicts(modules, _MEMBERS) if id(members) not in holders
         ]
+        self._containers += [link.value for link in settings if is_empty(link.value)]
         self._lengths = list(map(len, self._containers))
         self._hooks = [*_GLOBAL_HOOKS, *_dicts(modules, _HOOKS)]
         self._learned = [tensor for tensor in reach.of_kind(Tensor) if tensor.requires_grad]

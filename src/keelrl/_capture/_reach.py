@@ -52,7 +52,7 @@ class Reach:
         self.objects: dict[int, Any] = {}
         self.containers: set[int] = set()
         self.names: set[str] = set()
-        self._to_none: list[Link] = []
+        self._vacant: list[Link] = []
         self._ways_to: dict[int, list[tuple[int, Link | None]]] = defaultdict(list)
         waiting: deque[tuple[Any, tuple[str, ...]]] = deque((root, ()) for root in roots)
         visits: set[object] = set()
@@ -72,15 +72,15 @@ class Reach:
                 if type(value) not in _ATOMS:
                     self._ways_to[id(value)].append((id(holder), link))
                     waiting.append((value, names))
-                elif link and value is None:
-                    self._to_none.append(link)
+                if link and (value is None or is_empty(value)):
+                    self._vacant.append(link)
 
     def of_kind(self, kind: Any) -> list[Any]:
         return [value for value in self.objects.values() if issubclass(type(value), kind)]
 
     def vacancies(self) -> list[Link]:
-        """The variables that are None, and that the user's code may find a tensor in later."""
-        return [link for link in self._to_none if link.key in self.names or link.is_attribute]
+        """The variables that are None or empty, where the user's code may find a tensor later."""
+        return [link for link in self._vacant if link.key in self.names or link.is_attribute]
 
     def links_to(self, targets: Iterable[object]) -> list[Link]:
         """Every link on any way to one of `targets`."""
@@ -142,6 +142,10 @@ class Reach:
             or _package(kind.__module__) not in _OPAQUE
         ):
             yield from _held_by_object(holder)
+
+
+def is_empty(value: object) -> bool:
+    return type(value) in (list, dict, deque) and not value
 
 
 def _held_by_function(function: FunctionType, names: tuple[str, ...]) -> Iterator[Any]:

@@ -50,7 +50,7 @@ class Recorder:
         self.written: set[Buffer] = set()
         self.devices: set[torch.device] = set()
         self.optimizer_line: str | None = None
-        self.accumulated = self.touched_grad = False
+        self.ran_backward = self.accumulated = self.touched_grad = False
         self._streams = streams
         self._own: dict[int, tuple[Buffer, int]] = {}  # with the byte at which the buffer starts
         self._made: list[tuple[Any, str | None]] = []  # a weak reference to each storage
@@ -182,6 +182,10 @@ class Recorder:
             self.touched_grad = True
             if any(args[0] is argument for argument in self._arguments):
                 self.refuse("it uses an argument's .grad. Pass the gradient as an argument too")
+        elif name == "as_strided" and args and (args[3:] or "storage_offset" in kwargs):
+            with self._paused():
+                if self.view(args[0]).buffer in self._inputs:
+                    self.refuse("as_strided counts from the start of an argument's storage")
         elif function in BACKWARD_PASSES:
             return self._run_backward(function, args, kwargs)
         elif function is nn.functional.one_hot:
@@ -227,6 +231,7 @@ class Recorder:
         return result
 
     def _run_backward(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.ran_backward = True
         if function is not torch.autograd.grad:
             self.accumulated = self.touched_grad = True
         with self._paused():

@@ -158,7 +158,9 @@ class Recording:
             raise RefusalError(
                 "backward() may fill an argument's .grad. Use torch.autograd.grad", self._line
             )
-        live = [n for n, t in enumerate(results) if t.requires_grad and not is_spent(t)]
+        live = [number for number, result in enumerate(results) if result.requires_grad]
+        if recorder.ran_backward:
+            live = [number for number in live if not is_spent(results[number])]
         if not live:
             return []
         if recorder.written or changed or self._streams.were_drawn_from:
