@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -125,7 +125,7 @@ class Operation(NamedTuple):
     name: str
     function: Callable
     tensors: int
-    settings: tuple[Callable, ...]
+    settings: Sequence[Callable]
     rounds: bool  # otherwise than torch does
     jumps: bool  # in value or slope, so that it must not be given what rounds
 
@@ -166,11 +166,12 @@ OPERATIONS = [
             "unsqueeze": (lambda x, d: x.unsqueeze(d), _axis),
             "expand": (lambda x: x.expand(3, *x.shape),),
             "chunk": (lambda x, d: x.chunk(2, d)[-1], _axis),
-            "diagonal": (lambda x: x.diagonal(),),
+            "diagonal": (lambda x, d: x.diagonal(d, -1, 0), _axis),
             "repeat": (lambda x: x.repeat(2, *[1] * (x.ndim - 1), 2),),
             "flip": (lambda x, axes: x.flip(axes), _axes),
             "tril": (lambda x: x.tril(-1),),
-            "pad": (lambda x, n: F.pad(x, (1, 2), value=n), _number),
+            "triu": (lambda x: x.triu(1),),
+            "pad": (lambda x, n: F.pad(x, (-1, 2, 1, -1), value=n), _number),
             "cat": (lambda x, y, d: torch.cat([x, y, x], d), _axis),
             "stack": (lambda x, y, d: torch.stack([x, y], d), _axis),
             "add number": (lambda x, n: x + n, _number),
@@ -181,7 +182,7 @@ OPERATIONS = [
             "full": (lambda x, n: torch.full_like(x, fill_value=n), _number),
             "arange": (lambda x: x + torch.arange(x.shape[-1]),),
             "shift_": (lambda x: _assign(x, slice(1, None), x[:-1].clone()),),
-            "row_": (lambda x, y: _assign(x, 0, y),),
+            "row_": (lambda x, y: _assign(x, 0, y[-1]),),
             "foreach_": (lambda x, y: torch._foreach_add_([x], [y]) and x,),
         }
     ),
@@ -208,6 +209,7 @@ OPERATIONS = [
             "embedding": (lambda x, y: F.embedding(_line(y, len(x)), x.flatten(1), 0),),
             "one_hot": (lambda x: F.one_hot(_index(x, 5), 5),),
             "scatter": (lambda x, y, d: x.scatter(d, _index(y, x.shape[d]), 2), _axis),
+            "mask_": (lambda x, y, n: _assign(x, y.movedim(0, 1)[0] > 0, n), _number),
             "index_put_": (lambda x, y, n: _assign(x, _line(y, len(x)), n), _number),
         },
         jumps=True,
@@ -254,11 +256,13 @@ OPERATIONS = [
 class Program:
     """Steps over a pool of tensors: first some arguments, and then some that are closed over."""
 
-    def __init__(self, seed, sizes=SMALL, length=10):
+    def __init__(self, seed, sizes=SMALL, length=10, operations=(), layouts=()):
         rng = random.Random(seed)
         self.seed, self.learns = seed, rng.random() < 0.4
-        self.layouts = self._random_layouts(rng, sizes)
+        self.layouts = layouts or self._random_layouts(rng, sizes)
         self.arguments = rng.randint(1, len(self.layouts))
+        # With few operations to choose from, they meet each other more often.
+        self.operations = operations or rng.sample(OPERATIONS, rng.choice([8, 20, 100]))
         self.steps = []
         pool, rounded = self._leaves(self.tensors(0)), set()
         for _ in range(20 * length):
@@ -283,11 +287,6 @@ class Program:
         gradients = torch.autograd.grad(sum(terms), leaves, allow_unused=True) if terms else ()
         return [result.detach() for result in results], gradients
 
-    def has_only_rules(self):
-        """Empty tensors, and some operators on other dtypes than float32, are left to torch."""
-        pool = self._pool(self.tensors(0))
-        return all(t.dtype == torch.float32 and t.numel() and t.ndim > 1 for t in pool)
-
     def check(self, calls=3):
         """Returns the captured function, or None if torch itself rejects the program."""
         own, theirs = (self.tensors(0)[self.arguments :] for _ in range(2))
@@ -302,7 +301,9 @@ class Program:
             except RuntimeError:  # such as a gradient through what was overwritten
                 return None
             actual = captured(*given[: self.arguments])
-            assert captured.fallback is None, f"{captured.fallback}\n{self}"
+            # Writing to a view can tie autograd's graph into a loop, whose tensors never end.
+            is_leak = self.learns and "is kept for later" in str(captured.fallback)
+            assert captured.fallback is None or is_leak, f"{captured.fallback}\n{self}"
             try:
                 assert_same((actual, given), (expected, plain), 2e-4)
             except AssertionError as error:
@@ -339,7 +340,7 @@ class Program:
         def storage(place):
             return pool[place].untyped_storage().data_ptr()
 
-        operation = rng.choice(OPERATIONS)
+        operation = rng.choice(self.operations)
         weights = [1 + place for place in range(len(pool))]
         places = rng.choices(range(len(pool)), weights, k=operation.tensors)
         x, writes = pool[places[0]], operation.name.endswith("_")

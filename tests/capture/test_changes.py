@@ -163,6 +163,14 @@ def test_a_variable_that_was_none_is_noticed_once_it_holds_a_tensor():
     assert_same(captured(x), x + x)
 
 
+def test_a_list_that_was_empty_is_noticed_once_it_holds_a_tensor():
+    terms, x = [], torch.ones(4)
+    captured = keelrl.capture(lambda x: sum(terms, x))
+    captured(x)
+    terms.append(x.clone())
+    assert_same(captured(x), x + x)
+
+
 def test_a_tensor_from_a_cached_function_is_replayed():
     ones = functools.cache(lambda: torch.ones(4))
     captured = keelrl.capture(lambda x: x + ones())

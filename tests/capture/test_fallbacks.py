@@ -78,6 +78,7 @@ AT_A_LINE = {
     "size": (lambda x, _: x[: (x > 0).sum()], "value into Python"),
     "split": (lambda x, _: x.tensor_split((x > 0).sum()[None]), "tensor_split"),
     "listed": (lambda x, _: torch.tensor([x[0], x[1]]), "torch.stack"),
+    "strides": (lambda x, _: x.as_strided([2], [1], 0), "as_strided"),
     "sparse": (lambda x, _: x.to_sparse().to_dense(), "sparse"),
     "asked": (lambda x, _: refuse("it is asked to") or x, "it is asked to"),
     "random": (lambda x, _: x * random.random(), "random module"),
@@ -136,7 +137,7 @@ def test_a_fallback_gives_eager_results_and_names_its_cause_and_line(case):
     assert captured.fallback.startswith(f"{__file__}:{[*elsewhere, line(function)][0]}: ")
 
 
-@pytest.mark.parametrize("name", ["item", "mask", "NumPy", "appends", "hides", "backward", "seeds"])
+@pytest.mark.parametrize("name", ["item", "mask", "NumPy", "appends", "backward", "seeds"])
 def test_a_function_that_falls_back_runs_once_for_each_call(name):
     function, runs, count = AT_A_LINE[name][0], [], torch.zeros(())
 

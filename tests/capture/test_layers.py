@@ -206,6 +206,20 @@ def test_constants_and_rearrangements_leave_nothing_to_torch():
     replayed(arrange, torch.randn(4, 4))
 
 
+def test_attention_over_a_wholly_masked_row_gives_zeros():
+    mask = torch.ones(4, 4, dtype=torch.bool).tril(-1)
+    replayed(lambda x: F.scaled_dot_product_attention(x, x, x, mask), torch.randn(4, 4))
+
+
+def test_assigning_a_number_through_a_mask_leaves_nothing_to_torch():
+    def reset(state, done):
+        state = state.clone()
+        state[done] = 0
+        return state
+
+    replayed(reset, torch.randn(4, 4), torch.tensor([True, False, False, True]))
+
+
 def test_dropout_leaves_only_its_draw_to_torch():
     assert_trains_alike(around(nn.Dropout(0.3)), mean_square, rows, left=["bernoulli_"])
 

@@ -70,6 +70,7 @@ def test_on_an_old_torch_it_is_the_plain_function(monkeypatch):
 
 
 @needs_replay
+@pytest.mark.slow
 def test_a_call_imports_numba_only_to_replay_and_never_torchs_compiler():
     script = """
 import os, sys, torch, keelrl

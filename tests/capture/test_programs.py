@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from capture.programs import LARGE, Program, assert_same, check_product, needs_replay, replayed
+from capture.programs import (
+    LARGE,
+    OPERATIONS,
+    Layout,
+    Program,
+    assert_same,
+    check_product,
+    needs_replay,
+    replayed,
+)
 from torch.nn import functional as F
 
 import keelrl
@@ -14,12 +23,20 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
 
 
-@pytest.mark.parametrize("seed", seeds(14, 600))
+@pytest.mark.parametrize("seed", seeds(10, 600))
 def test_a_random_program_has_the_results_gradients_and_effects_of_eager_torch(seed):
-    program = Program(seed, length=4 + seed % 9)
-    captured = program.check()
-    if captured and program.has_only_rules():
-        assert captured.left_to_torch == []
+    Program(seed, length=4 + seed % 9).check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda each: each.name)
+def test_an_operation_and_its_gradient_leave_nothing_to_torch(operation):
+    dtype = torch.int64 if "bitwise" in operation.name else torch.float32
+    layouts = [Layout((4, 4), (4, 1), 0, dtype)] * 3
+    for seed in range(4):  # of which some take gradients
+        program = Program(seed, length=1, operations=[operation], layouts=layouts)
+        assert program.steps or program.learns  # in which case nothing can be written to
+        assert program.check(calls=2).left_to_torch == []
 
 
 @pytest.mark.parametrize("seed", seeds(3, 120))
@@ -28,7 +45,7 @@ def test_a_large_program_is_right_on_any_number_of_threads(seed):
     Program(seed, LARGE, length=6).check(calls=2)
 
 
-@pytest.mark.parametrize("seed", seeds(5, 300))
+@pytest.mark.parametrize("seed", seeds(4, 300))
 def test_a_matrix_product_of_any_shape_and_layout_is_right(seed):
     torch.set_num_threads(1 + seed % 3)
     check_product(seed)
