@@ -78,12 +78,12 @@ class CompiledSteps:
                 most_rollouts=self.most_rollouts,
             )
             self.block = sequence([self.block, *self._stepping.step_calls])
-            self._repeating = sequence([self.block])
 
     def collect(self) -> None:
+        assert self.block is not None
         steps, most = len(self.rollout.reward), max(_TRANSITIONS_A_CALL // self.env.num_envs, 1)
         for first in range(0, steps, most):
-            self._repeating.run_in_order(np.zeros(min(most, steps - first), np.int64))
+            self.block.repeat(min(most, steps - first))
 
     def finish(self) -> list[float]:
         """The returns of the episodes that have ended since the last call."""

@@ -41,11 +41,15 @@ def gae(
     terminated = _flags("terminated", terminated, like=reward)
     ended = terminated | _flags("truncated", truncated, like=reward)
 
-    delta = reward + gamma * np.where(terminated, 0, next_value).astype(np.float64) - value
+    delta = next_value.astype(np.float64)
+    delta[terminated] = 0
+    delta *= gamma
+    delta += reward
+    delta -= value
     if not np.isfinite(delta).all():
         index = [int(i) for i in np.argwhere(~np.isfinite(delta))[0]]
         raise ValueError(f"reward, value or next_value is NaN or infinite at {index}.")
-    advantage = _discounted_sums(delta, gamma * lam * ~ended)
+    advantage = _discounted_sums(delta, ended, gamma * lam)
     return advantage.astype(np.float32 if value.dtype == np.float32 else np.float64)
 
 
@@ -79,31 +83,30 @@ def running_sums(reward: Array, ended: Array, carry: Array, gamma: float = 1.0) 
     """
     terms = reward.astype(np.float64)
     terms[0] += gamma * carry
-    continues = ~np.roll(ended, 1, axis=0)
-    sums = _discounted_sums(terms[::-1], gamma * continues[::-1])[::-1]
+    sums = _discounted_sums(terms[::-1], np.roll(ended, 1, axis=0)[::-1], gamma)[::-1]
     carry[:] = np.where(ended[-1], 0, sums[-1])
     return sums
 
 
-def _discounted_sums(terms: Array, discounts: Array) -> Array:
-    """`sums[t] = terms[t] + discounts[t] * sums[t + 1]` along the first axis, in float64."""
-    sums = np.array(terms, np.float64, order="C")
+def _discounted_sums(terms: Array, stops: Array, discount: float) -> Array:
+    """`sums[t] = terms[t] + discount * sums[t + 1]`, unless `stops[t]`. Overwrites `terms`."""
+    sums = np.ascontiguousarray(terms)
     if sums.size:
         by_time = sums.reshape(len(sums), -1)
-        factors = np.array(discounts, np.float64, order="C").reshape(by_time.shape)
-        _accumulate_backwards(by_time, factors)
+        flags = np.array(stops, order="C").reshape(by_time.shape)
+        _accumulate_backwards(by_time, flags, float(discount))
     return sums
 
 
-def _accumulate_loop(sums: Array, discounts: Array) -> None:
+def _accumulate_loop(sums: Array, stops: Array, discount: float) -> None:
     for t in range(len(sums) - 2, -1, -1):
         for env in range(sums.shape[1]):
-            sums[t, env] += discounts[t, env] * sums[t + 1, env]
+            sums[t, env] += (0.0 if stops[t, env] else discount) * sums[t + 1, env]
 
 
-def _accumulate_twin(sums: Array, discounts: Array) -> None:
+def _accumulate_twin(sums: Array, stops: Array, discount: float) -> None:
     for t in range(len(sums) - 2, -1, -1):
-        sums[t] += discounts[t] * sums[t + 1]
+        sums[t] += discount * ~stops[t] * sums[t + 1]
 
 
 _accumulate_backwards = Kernel(_accumulate_loop, _accumulate_twin)

@@ -60,7 +60,8 @@ def test_lambda_zero_gives_one_step_targets():
 
 
 def test_targets_do_not_depend_on_the_size_of_a_pass(monkeypatch):
-    monkeypatch.setattr(_samples, "_VALUES_A_PASS", 2)
+    monkeypatch.setattr(_samples, "_VALUES_A_PASS", 3)
+    monkeypatch.setattr(_samples, "_ROWS_AT_ONCE", 2)
     assert targets(PPO, steps=5, slope=1, constant=0) == [2.125, 2.25, 2.5, 2, 2]
 
 
@@ -120,7 +121,7 @@ def test_an_epoch_uses_each_transition_once_with_its_own_fields():
     batch = _samples.Samples(
         obs={"a": rows}, raw_action=rows, advantage=rows, target=rows, old_log_prob=rows
     )
-    groups = _samples.shuffled(batch, 64, np.random.default_rng(0))
+    groups = _samples.shuffled(batch, 64, 1, np.random.default_rng(0))
     parts = [group.next_of(batch) for group in groups for _ in range(len(group))]
     assert [len(part.target) for part in parts] == [33, 32]
     seen = torch.cat([part.target for part in parts])
@@ -129,6 +130,16 @@ def test_an_epoch_uses_each_transition_once_with_its_own_fields():
     for part in parts:
         others = part.obs["a"], part.raw_action, part.advantage, part.old_log_prob
         assert all(other.equal(part.target) for other in others)
+
+
+def test_epochs_that_are_taken_together_are_each_shuffled_apart():
+    batch = _samples.Samples(
+        **dict.fromkeys(("obs", "raw_action", "advantage", "target"), torch.arange(8.0))
+    )
+    (group,) = _samples.shuffled(batch, 4, 3, np.random.default_rng(0))
+    epochs = torch.cat([group.next_of(batch).target for _ in range(6)]).view(3, 8)
+    assert epochs.sort().values.equal(batch.target.expand(3, 8))
+    assert len(epochs.unique(dim=0)) == 3
 
 
 @pytest.mark.parametrize(("anneal", "step"), [(True, 0.025), (False, 0.1)])

@@ -97,13 +97,13 @@ def test_the_compiled_loop_and_pythons_end_with_the_same_bits(
 ):
     settings = {"steps": 900, "num_envs": 4, "hidden": [8], "log_every": 100} | settings
     calls = Counter()
-    for kind, method in ((CompiledSteps, "collect"), (_Parts, "run")):
 
-        def counting(*arguments, original=getattr(kind, method), kind=kind):
-            calls[kind] += 1
-            original(*arguments)
+    def count_calls(kind, method):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *args: [calls.update([kind]), original(*args)])
 
-        monkeypatch.setattr(kind, method, counting)
+    count_calls(CompiledSteps, "collect")
+    count_calls(_Parts, "run")
 
     def outcome(folder):
         path = keelrl.train(name, env_id, out=tmp_path / folder, **settings).path

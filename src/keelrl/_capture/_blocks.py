@@ -60,9 +60,14 @@ class Block:
     def run(self) -> None:
         self._run(self._whole[1])
 
+    def repeat(self, times: int) -> None:
+        self._run_rows(np.full((times, 2), self._whole, np.int64))
+
     def run_in_order(self, order: Array) -> None:
         """Run the parts with these numbers, any of them any number of times."""
-        rows = self._rows.take(order, 0)
+        self._run_rows(self._rows.take(order, 0))
+
+    def _run_rows(self, rows: Array) -> None:
         arguments = np.array([len(rows), rows.ctypes.data], np.int64)
         self._run(arguments.ctypes.data)
 

@@ -32,11 +32,12 @@ class GraphProgram:
         given = [(call.args, call.kwargs) for call in trace.calls if isinstance(call, Call)]
         self._replay = as_graph(self._run_operators, device, list(find(torch.Generator, given)))
 
-    def run(self) -> None:
-        for draw, place in self._draws:
-            noise = getattr(draw.rng, draw.method)(size=place.shape)
-            place.copy_(torch.from_numpy(np.asarray(noise, np.float32)))
-        self._replay()
+    def run(self, times: int) -> None:
+        for _ in range(times):
+            for draw, place in self._draws:
+                noise = getattr(draw.rng, draw.method)(size=place.shape)
+                place.copy_(torch.from_numpy(np.asarray(noise, np.float32)))
+            self._replay()
 
     def _run_operators(self) -> None:
         """A result's memory is given up after its last use, for the graph to use again."""

@@ -48,9 +48,12 @@ def shares(node: Loop | Product, threads: int) -> Sequence[Loop | Product]:
     if node.index is not None or not kept:
         return [node]
     parts = min(threads, math.prod(node.shape) // LEAST_SHARED_ELEMENTS)
-    if len(cuts := _cuts(node.shape[kept[0]], parts)) == 1:
+    # Samples, and not the few outputs of a last layer. Partial sums have an axis for the threads.
+    is_dot = node.reduction is not None and node.outs[0].strides[-1] == 0
+    axis = max(kept, key=node.shape.__getitem__) if is_dot else kept[0]
+    if len(cuts := _cuts(node.shape[axis], parts)) == 1:
         return [node]
-    return [node.with_views(lambda view, cut=cut: view.narrow(kept[0], *cut)) for cut in cuts]  # type: ignore[misc]
+    return [node.with_views(lambda view, cut=cut: view.narrow(axis, *cut)) for cut in cuts]  # type: ignore[misc]
 
 
 def instructions(node: Loop | Product, address: Addresses) -> list[Instruction]:
@@ -256,7 +259,8 @@ def _for_product(product: Product, address: Addresses) -> Iterator[Instruction]:
     (batches, rows, columns), (_, panels, depth, width) = out.shape, right.shape
     plain = _Steps([out], [Expression("product", torch.float32)])
     final = _Steps([out], in_order([product.epilogue]))
-    stretches = _even_cuts(depth, max(_PANEL_BYTES // (4 * max(right.strides[2], width)), 64))
+    most_depth = max(_PANEL_BYTES // (4 * max(right.strides[2], width)), 64)
+    stretches = _cuts(depth, -(-depth // most_depth))
     orders: dict[int, Literal["rows", "depth"]] = {
         left.strides[1]: "rows",
         left.strides[2]: "depth",
@@ -293,7 +297,3 @@ def _for_product(product: Product, address: Addresses) -> Iterator[Instruction]:
                 for view in (start or out, *steps.views):
                     words += place(view, batch, row, column)
                 yield Instruction(replace(kernel, rows=height), words + steps.scalars)
-
-
-def _even_cuts(size: int, most: int) -> list[tuple[int, int]]:
-    return _cuts(size, -(-size // most))

@@ -24,7 +24,7 @@ def sequence(parts: Iterable[Block | BoundCall]) -> Block:
 
 
 def link(replay: Replay, inputs: Any = (), outputs: Any = ()) -> Block | None:
-    """`replay`, from and to the tensors in these, whose dtypes it converts. None if it needs Python.
+    """`replay`, from and to the tensors in these, with dtypes converted. None if it needs Python.
 
     Nothing is guarded: before each run, the caller makes sure that `replay` is still `recorded`.
     """

@@ -49,8 +49,11 @@ class Program:
                 self._stretches.append(block.run)
         self.block = None if self.left_to_torch else block
 
-    def run(self) -> None:
-        for stretch in self._stretches:
+    def run(self, times: int) -> None:
+        if self.block is not None and times > 1:
+            self.block.repeat(times)
+            return
+        for stretch in self._stretches * times:
             stretch()
 
     def _parts(self, node: Node) -> Iterator[Instruction | Parallel | BoundCall]:

@@ -105,14 +105,15 @@ class Recording:
         recorder.trace.outputs = [recorder.view(tensor) for tensor in results + gradients]
         self._require_no_other_effects()
         used = self._used()
-        differentiable = self._differentiable(results, used, changed)
+        is_pure = not (recorder.written or changed or self._streams.were_drawn_from)
+        differentiable = self._differentiable(results, used, is_pure)
         template = rebuild(self.result, itertools.repeat(Slot()))
         optimizers = self._stepped_optimizers()
         guard = self._guard(used)
         written = [
             t for t in used if id(t) in self._versions and t._version != self._versions[id(t)]
         ]
-        self._require_nothing_kept(results, gradients, changed, bool(differentiable))
+        self._require_nothing_kept(results, gradients, changed, is_pure and bool(differentiable))
         return Replay(
             function=self._function,
             program=self._program(),
@@ -124,6 +125,7 @@ class Recording:
             written=written,
             gradients=[(leaf, leaf.grad is not None) for leaf in changed],
             differentiable=differentiable,
+            is_pure=is_pure,
             optimizers=optimizers,
         )
 
@@ -150,7 +152,7 @@ class Recording:
         return list(used.values())
 
     def _differentiable(
-        self, results: list[Tensor], used: list[Tensor], changed: list[Tensor]
+        self, results: list[Tensor], used: list[Tensor], is_pure: bool
     ) -> list[int]:
         """The results that a caller may take gradients through."""
         recorder = self._recorder
@@ -161,9 +163,9 @@ class Recording:
         live = [number for number, result in enumerate(results) if result.requires_grad]
         if recorder.ran_backward:
             live = [number for number in live if not is_spent(results[number])]
-        if not live:
-            return []
-        if recorder.written or changed or self._streams.were_drawn_from:
+        if not live or (recorder.ran_backward and recorder.written):
+            return live
+        if not is_pure:
             raise RefusalError(
                 "it changes a tensor or draws noise, and returns a tensor that requires a "
                 "gradient. Detach that, or take the gradient inside the function",
@@ -239,10 +241,10 @@ class Recording:
         return [link for link in self._settings if link.holds()]
 
     def _require_nothing_kept(
-        self, results: list[Tensor], gradients: list[Tensor], changed: list[Tensor], is_pure: bool
+        self, results: list[Tensor], gradients: list[Tensor], changed: list[Tensor], has_graph: bool
     ) -> None:
         """A replay makes no Python objects, so all that the call made must be gone or returned."""
-        if is_pure:  # its graph is alive for good reason
+        if has_graph:  # which is alive for good reason
             return
         self.result = rebuild(self.result, (tensor.detach().clone() for tensor in results))
         for leaf in changed:

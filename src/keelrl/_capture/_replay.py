@@ -1,9 +1,10 @@
 """Runs a recording in place of its function."""
 
+import ctypes
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from keelrl._capture._cuda import GraphProgram
     from keelrl._capture._program import Program
 
+_TAKES_LISTS = torch.__version__ >= "2.6"
 OPTIMIZER_ADVICE = (
     "a torch.optim optimizer holds its learning rate as a Python float, which a scheduler or your "
     "code changes. Use keelrl.nn.Adam, and set its learning_rate"
@@ -45,7 +47,8 @@ class Replay:
         externals: The same for each other storage.
         used, written: The tensors from outside that it reads, and whose versions it moves.
         gradients: Each leaf whose `.grad` it sets, and whether to a tensor.
-        differentiable: The results that require a gradient, if the function has no effects.
+        differentiable: The results that require a gradient.
+        is_pure: Whether the function has no effects, so that running it again gives that gradient.
         optimizers: Any of torch's, each with its recorded settings and the line of its step.
     """
 
@@ -59,6 +62,7 @@ class Replay:
     written: list[Tensor]
     gradients: list[tuple[Tensor, bool]]
     differentiable: list[int]
+    is_pure: bool
     optimizers: list[Any]
 
     def __post_init__(self) -> None:
@@ -66,6 +70,11 @@ class Replay:
         self._written_memory = _Memory(b for b, is_written in self.externals.items() if is_written)
         spans = (View.of(place, Buffer(0)).span for place in self.program.inputs)
         self._input_bytes = [end - start for start, end in spans]
+        # An input has the strides of its place, so one without gaps is a plain run of bytes.
+        self._dense_places = [
+            place.data_ptr() if place.is_cpu and place.is_contiguous() else 0
+            for place in self.program.inputs
+        ]
 
     def require_fit(self, inputs: list[Tensor]) -> None:
         """A replay works on copies of the inputs, which is the same only if they stand apart."""
@@ -97,10 +106,12 @@ class Replay:
         return start, start + self._input_bytes[number]
 
     def __call__(self, arguments: Any, inputs: list[Tensor], times: int) -> Any:
-        if self.differentiable:
+        if self.differentiable and self.is_pure:
             tensors = _Recomputed.apply(self, arguments, *inputs, *self.used)  # type: ignore[no-untyped-call]
         else:
             tensors = self.run(inputs, times)
+            for number in self.differentiable:
+                tensors[number] = _NoWayBack.apply(tensors[number].requires_grad_())  # type: ignore[no-untyped-call]
         outputs = iter(tensors)
         result = rebuild(self.template, outputs)
         for leaf, has_gradient in self.gradients:
@@ -109,22 +120,40 @@ class Replay:
 
     def run(self, inputs: list[Tensor], times: int) -> list[Tensor]:
         program = self.program
-        for place, tensor in zip(program.inputs, inputs, strict=True):
-            copy_into(place, tensor.detach() if tensor.requires_grad else tensor)
+        for number, tensor in enumerate(inputs):
+            if (address := self._dense_places[number]) and not (
+                tensor.is_neg() or tensor.is_conj()
+            ):
+                ctypes.memmove(address, tensor.data_ptr(), self._input_bytes[number])
+            else:
+                copy_into(program.inputs[number], tensor.detach())
         try:
-            for _ in range(times):
-                program.run()
+            program.run(times)
         finally:
             self.note_writes()
-            for place, tensor, is_written in zip(program.inputs, inputs, self.inputs, strict=True):
-                if is_written:
-                    copy_into(tensor.detach(), place)
+            for place, tensor in compress(zip(program.inputs, inputs, strict=True), self.inputs):
+                copy_into(tensor.detach(), place)
         return [output.clone() for output in program.outputs]
 
     def note_writes(self) -> None:
         """So that autograd refuses a graph from before, as it does after an eager step."""
-        for tensor in self.written:
-            torch.autograd.graph.increment_version(tensor)
+        for tensors in [self.written] if _TAKES_LISTS else self.written:
+            torch.autograd.graph.increment_version(tensors)
+
+
+class _NoWayBack(torch.autograd.Function):
+    """Stands for a graph that a training step left unused. Such results are nearly always logs."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(
+            "This tensor comes from a captured training step, which keeps no graph. Take its "
+            "gradient inside the function, or compute it outside."
+        )
 
 
 class _Recomputed(torch.autograd.Function):

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
+from operator import attrgetter
 from types import MemberDescriptorType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from keelrl._capture._refusal import RefusalError
 
 _PLAIN = {bool, int, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range}
+_facts = attrgetter("layout", "is_nested", "dtype", "requires_grad", "device")
 
 
 class Same:
@@ -36,22 +38,23 @@ def flatten(value: Any, tensors: list[Tensor], objects: list[object]) -> Hashabl
     """Append what `value` holds to the lists, and return all about it but the tensors' values."""
     kind: Any = type(value)
     if kind is Tensor or kind is nn.Parameter:
-        if value.layout is not torch.strided or value.is_nested:
+        facts = _facts(value)
+        if facts[0] is not torch.strided or facts[1]:
             raise RefusalError("it takes or returns a tensor that is sparse or nested")
         tensors.append(value)
-        return value.dtype, value.shape, value.stride(), value.requires_grad, value.device
+        return facts, value.shape, value.stride()
     if kind in _PLAIN:
         return kind, value
-    if isinstance(value, (float, complex, np.generic, Enum, slice)):
-        return kind, repr(value)  # which tells -0.0 from 0.0, and takes NaN for itself
-    if isinstance(value, dict):
-        return kind, *[(name, flatten(part, tensors, objects)) for name, part in value.items()]
     if isinstance(value, (tuple, list)):
         return kind, *[flatten(part, tensors, objects) for part in value]
+    if isinstance(value, dict):
+        return kind, *value, *[flatten(part, tensors, objects) for part in value.values()]
     if (slots := _record_slots(kind)) is not None:
         objects.append(kind)  # whose methods may reach further tensors
         names = *slots, *getattr(value, "__dict__", ())
         return kind, names, *[flatten(getattr(value, name), tensors, objects) for name in names]
+    if isinstance(value, (float, complex, np.generic, Enum, slice)):
+        return kind, repr(value)  # which tells -0.0 from 0.0, and takes NaN for itself
     if isinstance(value, (np.ndarray, Tensor, set, bytearray)):
         raise RefusalError(
             f"it takes or returns a {kind.__name__}, whose contents a replay would not see. "

@@ -43,7 +43,7 @@ class OffPolicyConfig(BatchConfig):
     )
 
     def _updates_by(self, steps: Any) -> Any:
-        """The gradient steps that so many transitions have earned. Like the next, it takes arrays."""
+        """The gradient steps that so many transitions earn. Like the next, it takes arrays too."""
         return np.int64(np.maximum(steps - self.warmup_steps, 0) * self.updates_per_step)
 
     def _beta_at(self, progress: Any) -> Any:

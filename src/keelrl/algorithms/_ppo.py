@@ -42,9 +42,8 @@ class PPO(OnPolicyAlgorithm[PPOConfig]):
         config = self.config
         if len(samples.target) <= config.minibatch_size:
             return self._gradient_steps(config.epochs, samples)
-        for _ in range(config.epochs):
-            for minibatches in shuffled(samples, config.minibatch_size, self._rng):
-                results = self._gradient_steps(len(minibatches), samples, minibatches)
+        for minibatches in shuffled(samples, config.minibatch_size, config.epochs, self._rng):
+            results = self._gradient_steps(len(minibatches), samples, minibatches)
         return results
 
     def _loss(self, batch: Samples) -> dict[str, Tensor]:

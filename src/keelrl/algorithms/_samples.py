@@ -16,7 +16,8 @@ from keelrl.returns import gae
 from keelrl.tree import Tree
 
 _VALUES_A_PASS = 2**22  # bounds the memory of a pass over a rollout of images
-_ROWS_A_PASS = 2048  # keeps a small network's activations in the cache
+_ROWS_A_PASS = 8192
+_ROWS_AT_ONCE = 1024  # within a pass, which keeps a small network's activations in the cache
 
 
 @dataclass(slots=True, kw_only=True)
@@ -51,15 +52,22 @@ class Minibatches:
         return Samples(**tree.map_leaves(select, parts))
 
 
-def shuffled(samples: Samples, size: int, rng: np.random.Generator) -> Iterator[Minibatches]:
-    """One pass, in equal parts of at most `size`, so that none is a tiny remainder."""
+def shuffled(
+    samples: Samples, size: int, epochs: int, rng: np.random.Generator
+) -> Iterator[Minibatches]:
+    """Passes in equal parts of at most `size`, so that none is a tiny remainder."""
     count, device = len(samples.target), samples.target.device
     length, longer = divmod(count, -(-count // size))
-    order = np.split(rng.permutation(count), [longer * (length + 1)])
-    for rows, width in zip(order, (length + 1, length), strict=True):
-        if len(rows):
-            table = torch.from_numpy(rows.reshape(-1, width)).to(device)
-            yield Minibatches(table, table.new_zeros(1))
+    middle = longer * (length + 1)
+    together = 1 if longer else max(_VALUES_A_PASS // count, 1)
+    for done in range(0, epochs, together):
+        order = np.concatenate(
+            [rng.permutation(count) for _ in range(min(together, epochs - done))]
+        )
+        for rows, width in ((order[:middle], length + 1), (order[middle:], length)):
+            if len(rows):
+                table = torch.from_numpy(rows.reshape(-1, width)).to(device)
+                yield Minibatches(table, table.new_zeros(1))
 
 
 def make_samples(
@@ -122,7 +130,7 @@ class Estimator:
         if not all(np.isfinite(estimate).all() for estimate in estimates):
             raise DivergedError("Training diverged: the critic gives NaN. Lower learning_rate.")
         value = estimates[0].reshape(cut.shape)
-        next_value = np.roll(value, -1, axis=0)
+        next_value = np.concatenate([value[1:], value[:1]])
         next_value[cut] = estimates[1]
         return value, next_value
 
@@ -146,12 +154,20 @@ class Estimator:
 
 
 def _value(policy: ActorCritic, obs: Tree) -> Tensor:
-    return policy.value(obs)
+    return torch.cat([policy.value(part) for (part,) in _in_parts(obs)])
 
 
 def _log_prob_and_value(policy: ActorCritic, obs: Tree, action: Tensor) -> Tensor:
-    distribution, value = policy.distribution_and_value(obs)
-    return torch.stack([distribution.log_prob(action), value])
+    results = []
+    for obs_part, action_part in _in_parts(obs, action):
+        distribution, value = policy.distribution_and_value(obs_part)
+        results.append(torch.stack([distribution.log_prob(action_part), value]))
+    return torch.cat(results, 1)
+
+
+def _in_parts(*trees: Tree) -> Iterator[Tree]:
+    for start in range(0, len(tree.leaves(trees)[0]), _ROWS_AT_ONCE):
+        yield tree.take(trees, slice(start, start + _ROWS_AT_ONCE))
 
 
 def _flat_tensor(array: Array, policy: ActorCritic) -> Tensor:

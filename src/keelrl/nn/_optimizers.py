@@ -81,7 +81,8 @@ class Optimizer(ABC):
             self._steps += 1
             if self._max_grad_norm:
                 gradient *= (self._max_grad_norm / norm).clamp_(max=1)
-            pairs = zip(self._parameters, self._change(gradient).split(self._sizes), strict=True)
+            changes = torch.split(self._change(gradient), self._sizes)
+            pairs = zip(self._parameters, changes, strict=True)
             torch._foreach_sub_(learning, [part.view_as(p) for p, part in pairs if p.requires_grad])
         return norm
 

@@ -17,7 +17,7 @@ from keelrl.algorithms._off_policy import OffPolicyAlgorithm
 from keelrl.collector import Collector, RolloutSource
 from keelrl.errors import DivergedError
 from keelrl.nn import Normalizer
-from keelrl.records import Array, Batch
+from keelrl.records import Array
 from keelrl.replay import Prioritized, ReplayBuffer, _bound
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SECONDS_A_CALL = 0.1  # so that Ctrl-C and the display are not kept waiting
 _COLLECT, _UPDATE, _UPDATE_AND_DELAYED = range(3)
+_LEARNED_FIELDS = "obs", "action", "reward", "discount", "next_obs", "weight"  # in a batch's order
 
 
 class CompiledLoop:
@@ -53,9 +54,9 @@ class CompiledLoop:
         marks = collector.steps + size * np.arange(min(count, parts.steps.most_rollouts) + 1)
         order = _order(algorithm, np.diff(config._updates_by(marks)))
         starts = np.flatnonzero(order == _COLLECT)
-        if len(missing := np.flatnonzero(~parts.is_recorded[order])):
-            *starts, end = starts[starts < missing[0]]  # type: ignore[assignment]
-            order = order[:end]
+        if len(missing := np.flatnonzero(~parts.is_recorded[order])):  # that turn is Python's
+            turn = np.searchsorted(starts, missing[0]) - 1
+            order, starts = order[: starts[turn]], starts[:turn]
         if not len(starts):
             return None
 
@@ -182,19 +183,14 @@ class _Parts:
         batch = self._batch
         outputs = zip(replay.template, replay.program.outputs, strict=True)
         results = self._results[kind] = {name: output.clone() for name, output in outputs}
-        unused = dict.fromkeys(("terminated", "steps", "id"))
-        learned = {name: getattr(batch, name) for name in _LEARNED_FIELDS}
-        tensors = Batch(**{name: torch.from_numpy(a) for name, a in learned.items()}, **unused)
-        if not (update := link(replay, tensors, results)):
+        fields = [torch.from_numpy(getattr(batch, name)) for name in _LEARNED_FIELDS]
+        if not (update := link(replay, fields, results)):
             return None
         parts = [*self._sample, update]
         if isinstance(self._buffer.sampler, Prioritized):
             errors = results["td_error"].numpy()
             parts += _bound.bind_update_priorities(self._buffer, batch.id, errors, _diverged)
         return sequence(parts)  # type: ignore[arg-type]
-
-
-_LEARNED_FIELDS = "obs", "action", "reward", "discount", "next_obs", "weight"
 
 
 def _diverged() -> NoReturn:

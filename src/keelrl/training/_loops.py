@@ -61,7 +61,7 @@ def off_policy_runs(
     steps: int,
     pause_at: Callable[[int], int] | None,
 ) -> Iterator[Progress]:
-    """The same, but it may go on without a report from any step to the one that `pause_at` gives."""
+    """The same, but it may report nothing from any step to the one that `pause_at` gives."""
     config = algorithm.config
     priorities = buffer.sampler if isinstance(buffer.sampler, Prioritized) else None
     compiled = CompiledLoop(algorithm, collector, buffer, steps)

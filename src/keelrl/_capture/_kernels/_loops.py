@@ -84,9 +84,9 @@ class _Nest:
                 self._evaluator.store(operand, address, values[step], mask, values.get(index))
             return []
         number = kernel.stores[0][1]
-        step, before = kernel.formula.steps[number], values[number].holding(total[0])
-        if kernel.reduction == "add" and step.primitive == "mul" and before.is_float:
-            after = values[step.inputs[0]].multiply_add(values[step.inputs[1]], before)
+        last, before = kernel.formula.steps[number], values[number].holding(total[0])
+        if kernel.reduction == "add" and last.primitive == "mul" and before.is_float:
+            after = values[last.inputs[0]].multiply_add(values[last.inputs[1]], before)
         else:
             after = PRIMITIVES[kernel.reduction](before, values[number])
         return [after.value if mask is None else self._code.select(mask, after.value, before.value)]

@@ -45,7 +45,8 @@ def product(lowering: Lowering, out: View, left: View, right: View, start: View 
         out, left, right = (view.unsqueeze(0) for view in (out, left, right))
         start = start and start.unsqueeze(0)
     (batch, rows, columns), depth = out.shape, left.shape[2]
-    if out.dtype != torch.float32 or depth * columns > _LARGEST_RIGHT or batch > _MOST_BATCHES:
+    is_large = depth * columns > _LARGEST_RIGHT and not _has_few_rows(left, right)
+    if out.dtype != torch.float32 or is_large or batch > _MOST_BATCHES:
         raise UnsupportedError
     if any(view is not None and view.overlaps(out) for view in (left, right, start)):
         raise UnsupportedError
@@ -63,15 +64,12 @@ def product(lowering: Lowering, out: View, left: View, right: View, start: View 
         product(lowering, partial, lefts, right.select(0, 0).unflatten(0, parts), None)
         _finish(lowering, out, lowering.reduce("add", load(partial), partial.shape, [0]), start)
     elif _suits_dot_products(left, right):
-        right = (
-            right
-            if right.strides[1] == 1
-            else _packed(lowering, right.permute(_SWAP)).permute(_SWAP)
-        )
+        if right.strides[1] != 1:
+            right = _packed(lowering, right.permute(_SWAP)).permute(_SWAP)
         terms = load(left.unsqueeze(2)) * right.permute(_SWAP).unsqueeze(1)
         sums = lowering.reduce("add", terms, (batch, rows, columns, depth), [3])
         _finish(lowering, out.unsqueeze(3), sums, start and start.unsqueeze(3))
-    elif columns < min(rows, PROCESSOR.lanes // 2 + 1) and left.strides[1] == 1:
+    elif _has_few_rows(left, right) or _has_few_columns(left, right):
         swapped = View.new((batch, columns, rows), out.dtype)
         _tiled(lowering, swapped, right.permute(_SWAP), left.permute(_SWAP), None)
         _finish(lowering, out, load(swapped.permute(_SWAP)), start)
@@ -89,6 +87,18 @@ def _suits_dot_products(left: View, right: View) -> bool:
     is_narrow = columns <= PROCESSOR.lanes // 4
     is_short = rows < _FEWEST_ROWS_TO_TRANSPOSE and right.strides[1] == 1
     return (is_narrow or is_short) and left.strides[2] == 1 and depth >= PROCESSOR.lanes
+
+
+def _has_few_rows(left: View, right: View) -> bool:
+    """As when acting: the observations are cheaper to transpose than the weights."""
+    (_, rows, depth), columns = left.shape, right.shape[2]
+    return rows <= 16 and right.strides[1] == 1 and depth * columns >= 2**14
+
+
+def _has_few_columns(left: View, right: View) -> bool:
+    """As in a first layer's gradient, whose rows are already consecutive."""
+    rows, columns = left.shape[1], right.shape[2]
+    return columns < rows and columns <= PROCESSOR.lanes // 2 and left.strides[1] == 1
 
 
 def _finish(lowering: Lowering, out: View, value: Expression, start: View | None) -> None:
