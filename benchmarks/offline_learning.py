@@ -1,4 +1,4 @@
-"""Scores of bc and iql with their Pendulum presets: medians over three seeds of 100 episodes.
+"""Scores of bc and iql with their Pendulum presets: medians over five seeds of 100 episodes.
 
 "file" learns from AgileRL's pendulum_v1.1.0.h5. "mix" records a trained sac and an untrained one,
 joins the two with the minari package, and learns from that.
@@ -65,12 +65,12 @@ def main():
     print_setup()
     met = []
     if "file" in arguments.parts:
-        scores = median_scores(arguments.file, SEEDS[:3])
+        scores = median_scores(arguments.file, SEEDS)
         met += [verdict(f"  {name}'s median", score, -220) for name, score in scores.items()]
     if "mix" in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
             # Not a seed that is scored on, so that no evaluation starts where a recording did.
-            scores = median_scores(record_mix(Path(folder), seed=10), SEEDS[:3])
+            scores = median_scores(record_mix(Path(folder), seed=10), SEEDS)
         met.append(verdict("  iql's median less bc's", scores["iql"] - scores["bc"], 1))
     return all(met)
 
