@@ -95,10 +95,13 @@ def specs(user: User) -> str:
 
 def ppo(user: User) -> str:
     out = user.scratch / "ppo"
-    user.run(KEELRL, "train", "ppo", "CartPole-v1", "--stop-at-return", SOLVED, "--out", out)
+    train = "train", "ppo", "CartPole-v1", "--stop-at-return", SOLVED, "--out", out, "--json"
+    fallback = json.loads(user.run(KEELRL, *train))["fallback"]
+    may_be_eager = user.numba_failure is not None or "needs torch" in (fallback or "")
+    expect(fallback is None or may_be_eager, f"The updates ran eagerly. {fallback}")
     score = json.loads(user.run(KEELRL, "eval", out, "--json", uses_kernels=False))["mean_return"]
     expect(score >= SOLVED, f"It scored {score}, and CartPole is solved at {SOLVED}.")
-    return f"CartPole scores {score:.0f}"
+    return f"CartPole scores {score:.0f}, {'eagerly' if fallback else 'captured'}"
 
 
 def dqn(user: User) -> str:

@@ -199,6 +199,21 @@ def test_a_step_may_return_its_loss_and_other_terms_without_detaching_them():
     assert step.fallback is None
 
 
+def test_a_step_may_return_a_log_whose_graph_it_never_used():
+    log_scale = torch.zeros((), requires_grad=True)
+    adam = Adam([log_scale], learning_rate=0.5)
+
+    @keelrl.capture
+    def step():
+        adam.minimize(log_scale * 2)
+        return log_scale.exp()
+
+    assert [step().log().item() for _ in range(2)] == pytest.approx([-0.5, -1], rel=1e-4)
+    assert step.fallback is None
+    with pytest.raises(RuntimeError, match="keeps no graph"):
+        step().backward()
+
+
 def test_a_graph_from_before_a_replayed_write_is_refused_only_if_it_is_eagerly():
     weight = torch.ones(4, requires_grad=True)
     seen = keelrl.capture(torch.no_grad()(lambda: torch._foreach_mul_([weight], 2) and None))

@@ -1,6 +1,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -33,3 +34,39 @@ def test_the_steps_are_torchs(ours, theirs, max_norm):
         theirs.step()
         assert norm.item() == pytest.approx(their_norm.item(), rel=1e-4)
     torch.testing.assert_close(net.state_dict(), twin.state_dict())
+
+
+def test_a_parameter_that_is_frozen_later_stops_at_once():
+    weights = torch.zeros(2, requires_grad=True), torch.zeros(1, requires_grad=True)
+    adam = Adam(weights, learning_rate=0.5)
+    adam.minimize(torch.cat(weights).sum())  # a first step is as long as the rate
+    weights[0].requires_grad_(False)
+    adam.minimize(torch.cat(weights).sum())
+    assert torch.cat(weights).tolist() == pytest.approx([-0.5, -0.5, -1], rel=1e-4)
+    assert (adam.steps, weights[1].grad) == (2, None)
+
+
+def test_an_idle_weights_moments_never_become_subnormal():
+    weight = torch.zeros(1, requires_grad=True)
+    adam = Adam([weight])
+    adam.load_state_dict(
+        {"steps": 9, "moments": dict.fromkeys(("mean", "square"), np.float32([1e-38]))}
+    )
+    adam.minimize(0 * weight.sum())
+    moments = adam.state_dict()["moments"]
+    assert (moments["mean"].item(), moments["square"].item()) == (0, np.float32(1e-30))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda weight: Adam(weight), TypeError, "list of tensors"),
+        (lambda weight: Adam([weight.detach()]), ValueError, "No parameter requires a gradient"),
+        (lambda weight: Adam([weight], learning_rate=-1), ValueError, "learning_rate must be"),
+        (lambda weight: Adam([weight], max_grad_norm="1"), TypeError, "max_grad_norm must be"),
+        (lambda weight: Adam([weight]).minimize(weight), ValueError, r"shape \(2,\).*mean"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, error, words):
+    with pytest.raises(error, match=words):
+        call(torch.zeros(2, requires_grad=True))
