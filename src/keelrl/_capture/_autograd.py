@@ -15,9 +15,12 @@ _SPENT = "keelrl.spent"
 def _without_overrides(function: Any) -> Callable[..., Any]:
     """A copy that does not hand itself to a torch function mode, which may then stay in force."""
     checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
-    return FunctionType(
-        function.__code__, function.__globals__ | checks, None, function.__defaults__
+    namespace = function.__globals__ | checks
+    copy = FunctionType(
+        function.__code__, namespace, None, function.__defaults__, function.__closure__
     )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 # A mode is suspended inside a function that it handles, and these call hooks and users' formulas.
