@@ -11,7 +11,7 @@ from keelrl.nn import Policy
 from keelrl.records import Array, Rollout
 from keelrl.tree import Tree
 
-_TRANSITIONS_A_CALL = 2**16  # bounds the wait for Ctrl-C, and the room for finished episodes
+_MOST_TRANSITIONS = 2**16  # of several rollouts, which bounds the room for finished episodes
 
 
 class Actor:
@@ -61,7 +61,7 @@ class CompiledSteps:
         from keelrl.envs._rollout import CompiledRollout  # which needs Numba
 
         self.env, self.acting, self.rollout = env, acting, rollout
-        self.most_rollouts = max(_TRANSITIONS_A_CALL // rollout.reward.size, 1)
+        self.most_rollouts = max(_MOST_TRANSITIONS // rollout.reward.size, 1)
         rows = rollout.obs, rollout.action, rollout.raw_action
         self.obs, action, raw_action = arrays = [np.zeros_like(array[0]) for array in rows]
         obs, *outputs = map(torch.from_numpy, arrays)
@@ -81,9 +81,7 @@ class CompiledSteps:
 
     def collect(self) -> None:
         assert self.block is not None
-        steps, most = len(self.rollout.reward), max(_TRANSITIONS_A_CALL // self.env.num_envs, 1)
-        for first in range(0, steps, most):
-            self.block.repeat(min(most, steps - first))
+        self.block.repeat(len(self.rollout.reward))
 
     def finish(self) -> list[float]:
         """The returns of the episodes that have ended since the last call."""

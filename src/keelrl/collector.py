@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,10 @@ class Collector(RolloutSource):
             next_obs=env.obs_spec.zeros(shape),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Machine code points into this collector's own arrays, so a copy links its own."""
+        return {**vars(self), "_compiled": None}
+
     def state_dict(self) -> dict[str, Any]:
         env_state = self.env.state_dict()
         return {
@@ -161,7 +166,7 @@ class Collector(RolloutSource):
     def _play(self, uniform: bool) -> tuple[Rollout, list[float]]:
         if self._is_mid_step:  # Ctrl-C or an error: where the environments stand is not known
             self._start_new_episodes()
-        rollout = self._rollout
+        rollout = replace(self._rollout)  # whose fields the caller may rebind
         if not uniform and (compiled := self._compiled_steps()):
             return rollout, self._run_compiled(compiled.collect)
         if uniform:
@@ -196,6 +201,8 @@ class Collector(RolloutSource):
     def _compiled_steps(self) -> CompiledSteps | None:
         """The loop above as machine code, if the environment and acting both are by now."""
         if type(self.env) is not CompiledEnv or self._episodic_life or self._is_mid_step:
+            return None
+        if vars(self.env).keys() & {"step", "_step"}:  # replaced on the instance
             return None
         self.env._require_open()
         acting = self._actor.recorded(self.policy, self._obs, self._rng)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -160,6 +161,16 @@ def test_a_hook_on_a_layer_counts_from_the_next_update(mode):
     assert (fallbacks(dqn) == {None}) == (mode != "never")
 
 
+@pytest.mark.parametrize("stage", ["_recording.Reach", "_recorder.note_backward", "_program.lower"])
+def test_a_fault_in_the_engine_costs_one_warning_and_no_update(stage, monkeypatch):
+    monkeypatch.setattr(f"keelrl._capture.{stage}", lambda *_: 1 / 0)
+    dqn = linear_dqn(learning_rate=0.25)
+    with pytest.warns(RuntimeWarning, match="runs eagerly.*ZeroDivisionError") as caught:
+        values = [errors(dqn)[0] for _ in range(2)]
+    assert values == pytest.approx([1, 0.75], abs=1e-4)
+    assert len(caught) == 1
+
+
 def test_dropout_among_the_layers_is_on_for_updates_alone():
     dqn = linear_dqn()
     dqn.policy.action_values.append(nn.Dropout(0.5).eval())
@@ -218,6 +229,71 @@ def test_a_collector_follows_epsilon_and_an_explore_of_ones_own():
     assert collector.collect().action.mean() == pytest.approx(0.5, abs=0.12)
     policy.explore = lambda obs, rng: (np.ones(4, np.int64),) * 2
     assert collector.collect().action.mean() == 1
+
+
+def compiled_collector():
+    env = keelrl.make_env("CartPole-v1", num_envs=4)
+    policy = keelrl.nn.ActorCritic(env.obs_spec, env.action_spec, hidden=[8], seed=0)
+    collector = Collector(env, policy, rollout_steps=25)
+    collector.collect()
+    collector.collect()
+    assert collector._compiled.block
+    return collector
+
+
+def test_a_rollouts_field_may_be_rebound():
+    collector = compiled_collector()
+    for _ in range(2):
+        rollout = collector.collect()
+        rollout.reward = rollout.reward / 4
+        assert rollout.reward.mean() == 0.25
+
+
+def test_a_copy_of_a_collector_goes_on_alone():
+    collector = compiled_collector()
+    other = copy.deepcopy(collector)
+    ahead = [collector.collect().obs.copy() for _ in range(2)]
+    np.testing.assert_equal([other.collect().obs.copy() for _ in range(2)], ahead)
+
+
+def test_a_step_that_is_put_on_the_environment_is_called():
+    collector = compiled_collector()
+    step = collector.env.step
+    collector.env.step = lambda actions: replace(step(actions), reward=np.full(4, 7))
+    assert collector.collect().reward.mean() == 7
+
+
+def test_an_interrupt_between_slices_of_many_steps_leaves_the_count_right(monkeypatch):
+    env, rollout, _ = experience("Pendulum-v1")
+    ppo = PPO(env.obs_spec, env.action_spec, PPOConfig(hidden=[8], epochs=50))
+    readings = iter(range(6))  # three slices, each of which seems to take a second
+
+    def clock():
+        if (now := next(readings, None)) is None:
+            raise KeyboardInterrupt
+        return now
+
+    monkeypatch.setattr("keelrl._capture._blocks.perf_counter", clock)
+    with pytest.raises(KeyboardInterrupt):
+        ppo.update(rollout)
+    assert ppo.updates == ppo._optimizer.steps == 3
+
+
+def test_draws_from_the_random_module_elsewhere_do_not_stop_capturing(monkeypatch):
+    from keelrl._capture._recorder import Recorder  # which an old torch cannot import
+
+    take = Recorder.take_inputs  # stands in for another thread, in the middle of the recording
+    monkeypatch.setattr(Recorder, "take_inputs", lambda *args: [random.random(), take(*args)])
+    dqn = linear_dqn()
+    errors(dqn)
+    assert fallbacks(dqn) == {None}
+
+
+def test_a_policy_that_was_made_in_inference_mode_takes_an_epsilon():
+    with torch.inference_mode():
+        policy = DQN(OBS, Discrete(2), DQNConfig(hidden=())).policy
+    policy.epsilon = 0.25
+    assert policy.epsilon == 0.25
 
 
 class Doubling(nn.Module):

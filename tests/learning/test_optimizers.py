@@ -57,10 +57,20 @@ def test_an_idle_weights_moments_never_become_subnormal():
     assert (moments["mean"].item(), moments["square"].item()) == (0, np.float32(1e-30))
 
 
+def test_the_state_goes_through_torchs_own_files(tmp_path):
+    weight, other = (torch.zeros(1, requires_grad=True) for _ in range(2))
+    adam, loaded = Adam([weight], learning_rate=0.5), Adam([other])
+    adam.minimize(weight.sum())
+    torch.save(adam.state_dict(), tmp_path / "adam.pt")
+    loaded.load_state_dict(torch.load(tmp_path / "adam.pt"))
+    loaded.minimize(0 * other.sum())  # so that only the moments move it
+    assert other.item() == pytest.approx(-0.5 * (0.09 / 0.19) / (0.999 / 1.999) ** 0.5, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda weight: Adam(weight), TypeError, "list of tensors"),
+        (Adam, TypeError, "list of tensors"),
         (lambda weight: Adam([weight.detach()]), ValueError, "No parameter requires a gradient"),
         (lambda weight: Adam([weight], learning_rate=-1), ValueError, "learning_rate must be"),
         (lambda weight: Adam([weight], max_grad_norm="1"), TypeError, "max_grad_norm must be"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -13,6 +14,7 @@ from keelrl._capture._threads import CALL_KERNEL, awake, helpers
 from keelrl.kernels import BoundCall
 from keelrl.records import Array
 
+_SECONDS_A_CALL = 0.1
 _SEQUENCE, _FORK = _kernels.Sequence(), _kernels.Fork()
 
 
@@ -55,6 +57,7 @@ class Block:
         self._address = self._words.ctypes.data
         self._rows = np.array([self._row(part) for part in own], np.int64).reshape(-1, 2)
         self._whole = self._kernels[_SEQUENCE], self._place([len(own), self._rows.ctypes.data])
+        self._rows_a_call = 1
         self._sequence = CALL_KERNEL(self._kernels[_SEQUENCE])
 
     def run(self) -> None:
@@ -68,8 +71,13 @@ class Block:
         self._run_rows(self._rows.take(order, 0))
 
     def _run_rows(self, rows: Array) -> None:
-        arguments = np.array([len(rows), rows.ctypes.data], np.int64)
-        self._run(arguments.ctypes.data)
+        """In slices of a bounded time, between which Python can answer a signal."""
+        while len(rows):
+            now, rows = rows[: self._rows_a_call], rows[self._rows_a_call :]
+            arguments, started = np.array([len(now), now.ctypes.data], np.int64), perf_counter()
+            self._run(arguments.ctypes.data)
+            fitting = len(now) * _SECONDS_A_CALL / (perf_counter() - started + 1e-9)
+            self._rows_a_call = max(1, min(int(fitting), 8 * self._rows_a_call))
 
     def _run(self, arguments: int) -> None:
         if self._helpers:

@@ -8,7 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -51,7 +51,7 @@ def capture(function: Callable[P, R]) -> Captured[P, R]:
 @dataclass(eq=False)
 class _Entry:
     key: Hashable
-    guard: Guard
+    guard: Guard | None
     outcome: Replay | str  # or why there is none
 
 
@@ -145,7 +145,7 @@ class Captured(Generic[P, R]):
 
     def _find(self, key: Hashable, inputs: list[Tensor]) -> Replay | None:
         for place, entry in enumerate(self._entries):
-            if entry.key == key and entry.guard.holds():
+            if entry.key == key and (entry.guard is None or entry.guard.holds()):
                 if place:
                     self._entries.insert(0, self._entries.pop(place))
                 if isinstance(entry.outcome, str):
@@ -165,10 +165,15 @@ class Captured(Generic[P, R]):
                 line_of(self._function),
             )
         self._credit -= 1
-        with preparing():
-            from keelrl._capture._recording import Recording
+        with preparing(), ExitStack() as cleanup:
+            try:
+                from keelrl._capture._recording import Recording
 
-            recording = Recording(self._function, arguments)
+                recording = Recording(self._function, arguments, is_known=self._mode == "auto")
+            except Exception as error:
+                self._give_up(key, error, None)
+                return None, self._function(*arguments[0], **arguments[1])
+            cleanup.callback(recording.close)
             if self._mode == "auto" and (unknown := recording.unknown_code()):
                 refusal = RefusalError(
                     f'{unknown}. If it is safe to replay, set capture to "always"'
@@ -176,7 +181,17 @@ class Captured(Generic[P, R]):
                 self._remember(_Entry(key, recording.guard_of_modules(), str(refusal)))
                 raise refusal
             recording.separate_inputs()
-            recording.run()
+            try:
+                recording.run()
+            except Exception as error:
+                if self._mode != "auto" or not recording.can_undo():
+                    raise
+                # Known code has no effects in Python, so it can run again. If it then works, the
+                # fault was the recorder's, which leans on parts of torch that may change.
+                recording.undo()
+                result = self._function(*arguments[0], **arguments[1])
+                self._give_up(key, error, None)
+                return None, result
             try:
                 replay = recording.replay()
                 replay.require_fit(inputs)
@@ -188,7 +203,7 @@ class Captured(Generic[P, R]):
             self._failed_tries = 0
             return replay, None
 
-    def _give_up(self, key: Hashable, error: Exception, guard: Guard) -> None:
+    def _give_up(self, key: Hashable, error: Exception, guard: Guard | None) -> None:
         if not isinstance(error, RefusalError):
             error = RefusalError(f"it could not be compiled ({type(error).__name__}: {error})")
             warnings.warn(

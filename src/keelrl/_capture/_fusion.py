@@ -8,12 +8,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from keelrl._capture._expressions import Expression, in_order, load, replace_loads
-from keelrl._capture._nodes import Check, Loop, Node, Product
+from keelrl._capture._nodes import Check, Loop, Node, Product, reach
 from keelrl._capture._trace import Buffer, Call, View
 
 _MOST_EXPRESSIONS = 96  # in one loop; more would spill registers, and compile slowly
 _MOST_OUTS = 24  # most of which turn out to be unused
 _LONGEST_EPILOGUE = 16
+_MOST_ACCESSES = 32  # to a buffer, past which they count as one to all of it, to keep time linear
 
 
 def optimize(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
@@ -178,7 +179,10 @@ def _merge_loops(nodes: list[Node], kept: Collection[Buffer]) -> list[Node]:
             may_raise = place
         for accesses, views in ((readers, reads), (writers, writes)):
             for view in views:
-                accesses[view.buffer].append((place, view))
+                known = accesses[view.buffer]
+                known.append((place, view))
+                if len(known) > _MOST_ACCESSES:
+                    known[:] = [(max(at for at, _ in known), reach(view, index=True))]
     return result
 
 

@@ -94,7 +94,8 @@ Node: TypeAlias = Loop | Product | Check | Call | Draw
 
 
 def reach(view: View, index: object) -> View:
-    """All that an access may touch. With an index, that is the rest of the buffer."""
+    """All that an access may touch. With an index, that is the whole buffer."""
     if not index:
         return view
-    return view._replace(offset=0, shape=(view.buffer.nbytes // view.dtype.itemsize,), strides=(1,))
+    count = -(-view.buffer.nbytes // view.dtype.itemsize)
+    return view._replace(offset=0, shape=(count,), strides=(1,))

@@ -75,6 +75,9 @@ class Recorder:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or RefusalError(reason, users_line())
 
+    def forget_copies(self) -> None:
+        self._undo.clear()
+
     def undo(self) -> None:
         """Put back every tensor and generator that the function changed."""
         _restore(list(self._undo.values()))

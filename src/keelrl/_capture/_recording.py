@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import random
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,7 @@ _STATEFUL = Tensor, nn.Module, *GENERATORS
 class Recording:
     """Looks at all that `function` can reach, both before and after it runs."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Any, *, is_known: bool) -> None:
         self._function, self._arguments, self._line = function, arguments, line_of(function)
         self._inputs: list[Tensor] = []
         self._roots: list[object] = [function]
@@ -53,10 +54,18 @@ class Recording:
         self._versions = {id(t): t._version for t in self._outside if not t.is_inference()}
         optimizers = self._reach.of_kind(torch.optim.Optimizer)
         self._optimizers = [(optimizer, hyperparameters(optimizer)) for optimizer in optimizers]
-        self._streams = Streams([torch.default_generator, *self._reach.of_kind(GENERATORS)])
+        # Known code never uses these, and another thread's draws would be taken for its own.
+        shared = [] if is_known else [random, np.random]
+        self._streams = Streams(
+            [torch.default_generator, *shared, *self._reach.of_kind(GENERATORS)]
+        )
+        self._recorder = Recorder(self._streams)
         self.result: Any = None
 
     def unknown_code(self) -> str | None:
+        owner = type(getattr(self._function, "__self__", self))
+        if not owner.__module__.startswith("keelrl."):
+            return f"{owner.__name__} is a class of your own"
         return unknown_code(self._reach)
 
     def guard_of_modules(self) -> Guard:
@@ -82,7 +91,6 @@ class Recording:
 
     def run(self) -> None:
         """Call the function. `result` is then its own, until `undo`."""
-        self._recorder = Recorder(self._streams)
         self._key = flatten(self._arguments, [], [])
         self._recorder.take_inputs(self._inputs)
         self.result = self._recorder.run_recorded(self._function, *self._arguments)
@@ -128,6 +136,14 @@ class Recording:
             is_pure=is_pure,
             optimizers=optimizers,
         )
+
+    def close(self) -> None:
+        """The recorder's copies can be large, and would otherwise wait for a garbage collection."""
+        self._recorder.forget_copies()
+
+    def can_undo(self) -> bool:
+        """After a refusal, the recorder no longer follows what changes."""
+        return self._recorder.refusal is None
 
     def undo(self) -> None:
         self._recorder.undo()

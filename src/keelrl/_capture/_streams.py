@@ -18,7 +18,7 @@ class Streams:
         self._expected: dict[int, bytes] = {}
         self._drawn: set[int] = set()
         self._has_strayed = False
-        for generator in (random, np.random, *generators):
+        for generator in generators:
             if not isinstance(generator, random.SystemRandom):
                 self.follow(generator)
 

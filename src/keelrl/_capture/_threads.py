@@ -1,8 +1,10 @@
 """Helper threads, which take over parts of large instructions. They are ordinary Python threads."""
 
 import ctypes
+import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -19,28 +21,29 @@ _helpers: list["Helper"] = []
 class Helper:
     """Spins while there is work about, since waking takes longer than most instructions."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_thread: bool) -> None:
         self._memory = np.zeros(48, np.int64)  # with cache lines of its own in the middle
         self.mailbox = (self._memory.ctypes.data + 128) // 128 * 128
         self._users: set[int] = set()
         self._wanted = threading.Event()
-        serve = CALL_KERNEL(addresses_of([Serve()])[Serve()])
-        threading.Thread(
-            target=self._serve, args=[serve], name="keelrl-capture", daemon=True
-        ).start()
+        if has_thread:
+            serve = CALL_KERNEL(addresses_of([Serve()])[Serve()])
+            threading.Thread(None, self._serve, "keelrl-capture", [serve], daemon=True).start()
 
-    def _serve(self, serve: CALL_KERNEL) -> None:  # type: ignore[valid-type]
+    def _serve(self, serve: Callable[[int], int]) -> None:
         arguments = np.array([self.mailbox, _PATIENCE], np.int64)
         while self._wanted.wait():
-            serve(arguments.ctypes.data)  # type: ignore[misc]
+            serve(arguments.ctypes.data)
             self._wanted.clear()
             if self._users:
                 self._wanted.set()
 
 
 def helpers(count: int) -> list[Helper]:
+    """Spinning without a core only takes time from the rest, so further ones get no thread."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with _lock:
-        _helpers.extend(Helper() for _ in range(count - len(_helpers)))
+        _helpers.extend(Helper(has_thread=n + 1 < cores) for n in range(len(_helpers), count))
         return _helpers[:count]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from keelrl import tree
 from keelrl._capture import MODES, Captured
 from keelrl._checks import fraction, whole_number
 from keelrl._seeds import derive_seed
@@ -19,7 +20,7 @@ from keelrl.nn import Policy
 from keelrl.nn._encoders import Network
 from keelrl.nn._mlp import ACTIVATIONS
 from keelrl.nn._optimizers import Optimizer
-from keelrl.nn._torch import keep_heap, load_weights, resolve_device, weights_of
+from keelrl.nn._torch import keep_heap, load_weights, resolve_device, to_array, weights_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         """The weights, the optimizers and the generator, as arrays and primitives."""
         return {
             "networks": {name: weights_of(network) for name, network in self._networks.items()},
-            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
+            "optimizers": [_as_stored(optimizer) for optimizer in self._optimizers],
             "rng": self._rng.bit_generator.state,
         }
 
@@ -127,26 +128,29 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
         if self._captured_config is not self.config:
             self._captured, self._captured_config = {}, self.config
         if function.__name__ not in self._captured:
-            is_ours = type(self).__module__.startswith("keelrl.")
-            mode = self.config.capture if is_ours or self.config.capture != "auto" else "never"
-            self._captured[function.__name__] = Captured(function, mode)
+            self._captured[function.__name__] = Captured(function, self.config.capture)
         return self._captured[function.__name__]
 
     def _gradient_steps(self, count: int, *arguments: Any) -> dict[str, Tensor]:
         """Call `_step` so many times, and return the last results."""
-        results = self._capture(self._training_step).repeat(count, *arguments)
+        try:
+            results = self._capture(self._training_step).repeat(count, *arguments)
+        except BaseException:  # Ctrl-C, perhaps, after some of them
+            self._updates = self._optimizers[0].steps
+            raise
         self._updates += count
         return results
 
     def _training_step(self, *arguments: Any) -> dict[str, Tensor]:
+        modes = [network.training for network in self._trained]
         try:
             for network in self._trained:
                 network.train()
             with torch.enable_grad():
                 results = self._step(*arguments)
         finally:
-            for network in self._trained:
-                network.eval()
+            for network, mode in zip(self._trained, modes, strict=True):
+                network.train(mode)
         return {name: result.detach() for name, result in results.items()}
 
     def _report(self, scalars: dict[str, Tensor]) -> dict[str, float]:
@@ -160,3 +164,9 @@ class Algorithm(ABC, Generic[ConfigT, PolicyT]):
                     "Lower learning_rate, or normalize the observations and rewards."
                 )
         return {**metrics, "learning_rate": self._optimizers[0].learning_rate}
+
+
+def _as_stored(optimizer: Optimizer) -> dict[str, Any]:
+    """Without the learning rate, which follows from the settings."""
+    state = optimizer.state_dict()
+    return {"steps": state["steps"], "moments": tree.map_leaves(to_array, state["moments"])}

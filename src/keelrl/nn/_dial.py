@@ -13,7 +13,8 @@ class Dial(nn.Module):
 
     def __init__(self, value: float, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.register_buffer("tensor", torch.zeros((), dtype=dtype), persistent=False)
+        with torch.inference_mode(False):  # or it could not be set outside that mode
+            self.register_buffer("tensor", torch.zeros((), dtype=dtype), persistent=False)
         self.set(value)
 
     def get(self) -> float:

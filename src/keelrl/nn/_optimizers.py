@@ -16,7 +16,6 @@ from torch.nn.functional import hardshrink
 
 from keelrl.errors import CheckpointError
 from keelrl.nn._dial import Dial
-from keelrl.nn._torch import to_array
 
 _EPSILON = 1e-5
 # An idle weight's moments decay into subnormal numbers, which are a hundred times slower.
@@ -87,19 +86,21 @@ class Optimizer(ABC):
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {name: to_array(moment) for name, moment in self._moments.items()}
-        return {"steps": self.steps, "moments": moments}
+        moments = {name: moment.clone() for name, moment in self._moments.items()}
+        return {"steps": self.steps, "learning_rate": self.learning_rate, "moments": moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved = {name: moment.shape for name, moment in state["moments"].items()}
+        saved = {name: tuple(moment.shape) for name, moment in state["moments"].items()}
         if saved != {name: tuple(moment.shape) for name, moment in self._moments.items()}:
             raise CheckpointError(
                 "The saved optimizer is of another kind, or trained other parameters. "
                 "Use the network and settings that the run was trained with."
             )
         self._steps.fill_(state["steps"])
+        self.learning_rate = state.get("learning_rate", self.learning_rate)
         for name, moment in self._moments.items():
-            moment.copy_(torch.tensor(state["moments"][name]))
+            values = state["moments"][name]
+            moment.copy_(values if isinstance(values, Tensor) else torch.tensor(values))
 
     @abstractmethod
     def _change(self, gradient: Tensor) -> Tensor:
