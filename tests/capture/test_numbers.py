@@ -129,6 +129,7 @@ LOOKUPS = {
     "scatter": lambda x, i: x[:, 0].scatter(0, i, 1),
     "index_select": lambda x, i: x.index_select(0, i),
     "index_add": lambda x, i: x.index_add(0, i, x),
+    "index_fill": lambda x, i: x.index_fill(1, i[3:], 2),
     "embedding": lambda x, i: F.embedding(i, x),
     "one_hot": lambda x, i: F.one_hot(i, 5),
     "cross_entropy": F.cross_entropy,

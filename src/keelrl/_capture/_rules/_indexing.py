@@ -110,10 +110,12 @@ def _index_put(
     put(lowering, view, offset, values, add=add)
 
 
-def _rows(lowering: Lowering, x: View, dim: int, index: View) -> tuple[View, Expression]:
+def _rows(
+    lowering: Lowering, x: View, dim: int, index: View, *, wraps: bool = False
+) -> tuple[View, Expression]:
     if not x.ndim or index.ndim != 1:
         raise UnsupportedError
-    return indexed(lowering, x, [*[None] * (dim % x.ndim), index], wraps=False)
+    return indexed(lowering, x, [*[None] * (dim % x.ndim), index], wraps=wraps)
 
 
 @rule("index_select")
@@ -128,6 +130,15 @@ def _index_add(
     view, offset = _rows(lowering, out, dim, index)
     start_from(lowering, out, x, index, source)
     put(lowering, view, offset, load(source) * alpha, add=True)
+
+
+@rule("index_fill.int_Scalar")
+def _index_fill(
+    lowering: Lowering, out: View, x: View, dim: int, index: View, value: float
+) -> None:
+    view, offset = _rows(lowering, out, dim, index, wraps=True)
+    start_from(lowering, out, x, index)
+    put(lowering, view, offset, value, add=False)
 
 
 @rule("embedding")
