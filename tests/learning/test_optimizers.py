@@ -62,7 +62,7 @@ def test_the_state_goes_through_torchs_own_files(tmp_path):
     adam, loaded = Adam([weight], learning_rate=0.5), Adam([other])
     adam.minimize(weight.sum())
     torch.save(adam.state_dict(), tmp_path / "adam.pt")
-    loaded.load_state_dict(torch.load(tmp_path / "adam.pt"))
+    loaded.load_state_dict(torch.load(tmp_path / "adam.pt", weights_only=True))
     loaded.minimize(0 * other.sum())  # so that only the moments move it
     assert other.item() == pytest.approx(-0.5 * (0.09 / 0.19) / (0.999 / 1.999) ** 0.5, rel=1e-3)
 
