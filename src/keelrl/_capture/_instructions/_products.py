@@ -23,7 +23,7 @@ from keelrl._capture._nodes import Loop, Product
 from keelrl._capture._trace import View
 
 _PANEL_BYTES = 24 * 1024  # of a product's right matrix at a time
-_UNROLL = 2  # steps of a product's depth in each turn of its loop
+_UNROLL = 2 if LANES == 16 else 4  # steps of a product's depth in each turn of its loop
 
 
 def for_product(product: Product, address: Addresses) -> Iterator[Instruction]:

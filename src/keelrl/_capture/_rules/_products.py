@@ -9,6 +9,7 @@ from keelrl._capture._nodes import Product
 from keelrl._capture._trace import View
 
 _LARGEST_RIGHT = 2**19  # elements; once that matrix outgrows the cache, BLAS does better
+_LONG_ROW = 128  # elements
 _MOST_BATCHES = 64
 _FEWEST_ROWS_TO_TRANSPOSE = 4
 _SWAP = 0, 2, 1
@@ -106,6 +107,11 @@ def _finish(lowering: Lowering, out: View, value: Expression, start: View | None
 
 
 def _tiled(lowering: Lowering, out: View, left: View, right: View, start: View | None) -> None:
+    if (
+        left.strides[1] == 1 < _LONG_ROW < left.strides[2]
+        and out.shape[2] >= 8 * PROCESSOR.tile_columns
+    ):
+        left = _packed(lowering, left)  # or each of many panels would read it across the grain
     result = Expression("product", torch.float32)
     lowering.emit(Product(out, left, _panels(lowering, right, left.shape[1]), start, result))
 
@@ -118,7 +124,7 @@ def _panels(lowering: Lowering, right: View, rows: int) -> View:
     (batch, depth, columns), strides = right.shape, right.strides
     width = min(columns, PROCESSOR.tile_columns)
     shape = batch, -(-columns // width), depth, width
-    is_scattered = strides[1] > 128 and rows >= 64
+    is_scattered = strides[1] > _LONG_ROW and rows >= 64
     if (strides[2] == 1 or columns == 1) and not is_scattered:
         return right._replace(shape=shape, strides=(strides[0], width, strides[1], 1))
     key = right.unsqueeze(0)  # apart from the same matrix's plain copy
