@@ -30,7 +30,12 @@ def text_of(page):
 
 
 @pytest.mark.parametrize(
-    ("name", "least"), [("own_loop.py", 200), ("own_algorithm.py", 150), ("compiled_env.py", 3)]
+    ("name", "least"),
+    [
+        ("own_loop.py", 200),
+        pytest.param("own_algorithm.py", 150, marks=pytest.mark.slow),
+        ("compiled_env.py", 3),
+    ],
 )
 def test_an_example_learns(name, least):
     """Random play scores about 22 in the first two, and -15 in the third."""

@@ -72,7 +72,7 @@ AT_A_LINE = {
     "format": (lambda x, _: x * len(f"{x[0]:.0f}"), "format()"),
     "if": (lambda x, _: x if x[0] > 0 else -x, "`if`"),
     "equal": (lambda x, _: x * torch.equal(x, x.abs()), "equal"),
-    "validation": (lambda x, _: Normal(x, 1).entropy(), "validate_args=False"),
+    "validation": (lambda x, _: Normal(x, 1, validate_args=True).entropy(), "validate_args=False"),
     "mask": (lambda x, _: x[x > 0], "depends on the data"),
     "nonzero": (lambda x, _: x.relu().nonzero(), "depends on the data"),
     "size": (lambda x, _: x[: (x > 0).sum()], "value into Python"),
