@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keelrl.tree import Tree, map_leaves
+from keelrl.tree import Node, Tree, map_leaves
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["Batch", "Rollout", "Step"]
+__all__ = ["Batch", "Context", "Rollout", "Step"]
 
 Array: TypeAlias = NDArray[Any]
 
@@ -42,15 +42,57 @@ class Rollout:
     `next_obs` is the observation that each action led to, never one from after a reset.
     `action` is what the environment was given. `raw_action` is what the policy's distribution
     drew, before it was clipped, scaled or shifted: take log-probabilities of that one.
+
+    `context` and `next_context` hold what else the networks read beside `obs` and `next_obs`: a
+    recurrent policy's "state", and a central critic's "critic_obs". See `Context`.
     """
 
     obs: Tree
-    action: Array
+    action: Tree
     raw_action: Array
     reward: NDArray[np.float32]
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     next_obs: Tree
+    context: dict[str, Tree] = field(default_factory=dict)
+    next_context: dict[str, Tree] = field(default_factory=dict)
+
+
+class Context(Node):
+    """Observations, with what else a recurrent policy or a central critic needs to read them.
+
+    An algorithm gets one in place of `obs` and `next_obs`, and passes it to the policy and the
+    critics as it would the observations. They answer with one row for each row of `obs`, so a loss
+    is the same with and without memory. It is a tree, which `keelrl.tree.map_leaves` can index,
+    move or join. Its entries can be read as attributes, and it has only those that apply.
+
+    Attributes:
+        obs: The raw observations, `[rows, ...]`, or in a rollout `[time, env, ...]`.
+        critic_obs: What a central critic sees beside each of them.
+        state: On-policy, the recurrent state with which each row was met, `[rows, state size]`.
+        step_id: On-policy, a number for each row, which is one more than that of the step before
+            it in its episode. If it is `[time, sequences]`, the state is computed again along each
+            sequence, so that gradients flow back through time.
+        window: From replay, consecutive steps that hold the rows: "obs", `[sequences, time, ...]`,
+            and "starts", `[sequences, time]`, which is true where an episode begins.
+        positions: Where in its window each row lies, `[sequences, rows / sequences]`.
+        burn_in: The steps before each window, in the same form. They only warm up the state.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(self._lacks(name))
+        return self[name]
+
+    def __missing__(self, key: object) -> NoReturn:
+        raise KeyError(self._lacks(key))
+
+    def _lacks(self, name: object) -> str:
+        return (
+            f"A Context has no {name!r}. With recurrent or central_critic, an algorithm gets its "
+            "observations in a Context. Pass that whole to the policy, and read the raw "
+            "observations as batch.obs.obs."
+        )
 
 
 @dataclass(slots=True, kw_only=True, eq=False)

@@ -8,13 +8,18 @@ __all__ = ["Tree", "leaves", "map_leaves"]
 Tree: TypeAlias = Any
 
 
+class Node(dict[str, Any]):
+    """A dict that keeps its class when its leaves are mapped."""
+
+
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to each leaf of `tree` and the matching leaves of `others`."""
     if isinstance(tree, dict):
-        return {
+        mapped = {
             key: map_leaves(function, branch, *(other[key] for other in others))
             for key, branch in tree.items()
         }
+        return type(tree)(mapped) if isinstance(tree, Node) else mapped
     if isinstance(tree, tuple):
         return tuple(
             map_leaves(function, *branches) for branches in zip(tree, *others, strict=True)
@@ -31,7 +36,8 @@ def from_leaves(structure: Tree, values: Iterable[Any]) -> Tree:
     """The inverse of `leaves`: a tree like `structure` that holds `values`."""
     remaining = iter(values)
     if isinstance(structure, dict):
-        return {key: from_leaves(structure[key], remaining) for key in sorted(structure)}
+        filled = {key: from_leaves(structure[key], remaining) for key in sorted(structure)}
+        return type(structure)(filled) if isinstance(structure, Node) else filled
     if isinstance(structure, tuple):
         return tuple(from_leaves(branch, remaining) for branch in structure)
     return next(remaining)

@@ -4,6 +4,7 @@ from keelrl.specs._base import Spec
 from keelrl.specs._composite import Composite, as_spec, first_difference, leaf_specs, nbytes_of
 from keelrl.specs._json import from_json
 from keelrl.specs._leaves import Box, Discrete, DiscreteLeaf, Leaf, MultiBinary, MultiDiscrete
+from keelrl.specs._masks import MASK, discrete_sizes, joined_mask, mask_frames
 from keelrl.specs._stacks import frame_spec, is_shaped_as_stacks, stacked_spec
 
 __all__ = [

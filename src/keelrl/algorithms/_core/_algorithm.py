@@ -68,6 +68,14 @@ class AlgorithmConfig(Settings):
         None, "those of the critics, if they differ", at_least=1, at_most=2**15
     )
     activation: str = setting("tanh", "the hidden layers' activation", choices=ACTIVATIONS)
+    recurrent: str | None = setting(None, "give the policy a memory", choices=("gru", "lstm"))
+    recurrent_size: int = setting(64, "the width of that memory", at_least=1, at_most=2**13)
+    sequence_length: int = setting(
+        16, "the steps that its gradients flow back through", at_least=1, at_most=2**12
+    )
+    masked: bool | None = setting(
+        None, 'take only legal actions; by default, if there is an obs["action_mask"]'
+    )
     capture: str = setting(
         "auto", "replay updates as machine code; auto leaves your own code eager", choices=MODES
     )

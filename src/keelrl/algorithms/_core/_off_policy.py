@@ -22,6 +22,10 @@ class BatchConfig(AlgorithmConfig):
     max_grad_norm: float = 0.0
     hidden: tuple[int, ...] = (256, 256)
     activation: str = "relu"
+    sequence_length: int = 8
+    burn_in: int = setting(
+        16, "steps that warm up the memory before a replayed sequence", at_least=0, at_most=2**12
+    )
     batch_size: int = setting(256, "transitions in a gradient step", at_least=1, at_most=2**24)
     n_step: int = setting(1, "rewards summed before bootstrapping", at_least=1)
     mmap_dir: str | None = setting(None, "a folder for rows that are too many for memory")
