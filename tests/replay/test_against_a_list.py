@@ -136,6 +136,14 @@ class Replay(RuleBasedStateMachine):
         for buffer in self.buffers:
             buffer.extend(rollout, extras={"serial": rollout.reward})
 
+    @rule(turns=st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EVENTS)), min_size=1))
+    def extend_some_rings(self, turns):
+        rings = [ring % len(self.history) for ring, _ in turns]
+        rows = [self.play(ring, event) for ring, (_, event) in zip(rings, turns, strict=True)]
+        rollout = Rollout(raw_action=None, **stacked(rows))
+        for buffer in self.buffers:
+            buffer._extend_rings(np.array(rings), rollout, extras={"serial": rollout.reward})
+
     @precondition(lambda self: self.ids)
     @rule(data=st.data())
     def update_priorities(self, data):

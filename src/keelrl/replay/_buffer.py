@@ -116,6 +116,7 @@ class ReplayBuffer:
         )
         self._picker = make_picker(self.sampler, self._storage, self._rng)
         self._staging = Staging(layout, (self.num_envs,))
+        self._partial: Staging | None = None  # the last of `_extend_rings`, whose size often recurs
         # Of one step's arrays, where having these is all that casting would ask of them.
         self._exact_forms = []
         if not extras and isinstance(self.obs_spec, Box) and isinstance(self.action_spec, Box):
@@ -199,6 +200,34 @@ class ReplayBuffer:
             self._store(
                 arrays, self._staging if batch[0] == 1 else Staging(self._storage.layout, batch)
             )
+
+    def _extend_rings(self, rings: Array, rollout: Rollout, *, extras: Tree = None) -> None:
+        """Add transitions `[rows, ...]` in order, each to the ring that `rings` names.
+
+        This serves agents that act at different times: a ring may occur often, or not at all.
+        """
+        if not isinstance(rollout, Rollout):
+            raise TypeError(f"Expected a keelrl.Rollout, but got a {type(rollout).__name__}.")
+        rings = np.asarray(rings)
+        if rings.ndim != 1 or (rings.dtype.kind not in "iu" and rings.size):
+            raise TypeError(
+                f"rings must be one integer for each row, but it is {rings.dtype}{rings.shape}."
+            )
+        arrays = self._checked(
+            rings.shape, rollout.obs, rollout.action, rollout, rollout.next_obs, extras
+        )
+        if not len(rings):
+            return
+        if (least := rings[rings.argmin()]) < 0 or rings[rings.argmax()] >= self.num_envs:
+            raise ValueError(
+                f"rings holds {least if least < 0 else rings.max()}, but the buffer's rings are "
+                f"0 to {self.num_envs - 1}. Nothing was added."
+            )
+        with self._lock:
+            if self._partial is None or len(self._partial.steps) != len(rings):
+                self._partial = Staging(self._storage.layout, rings.shape)
+            self._partial.rings = rings.astype(np.int64)
+            self._store(arrays, self._partial)
 
     def sample(self, batch_size: int) -> Batch:
         """Draw a batch of transitions.
@@ -373,7 +402,7 @@ class ReplayBuffer:
         """Every array of some steps, in the order of the staging views."""
         if extras is not None or self._extras_spec.spaces:
             extras = self._extras_spec._cast({} if extras is None else extras, batch, "extras")
-        next_name = "final_obs" if len(batch) == 1 else "next_obs"
+        next_name = "final_obs" if isinstance(outcome, Step) else "next_obs"
         return [
             _REWARD._cast(outcome.reward, batch, "reward"),
             _FLAG._cast(outcome.terminated, batch, "terminated"),

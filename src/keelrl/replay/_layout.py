@@ -144,7 +144,8 @@ class Layout:
 class Staging:
     """Room for `[*batch]` steps on their way in, and for what writing them changes.
 
-    `views` are reward, terminated, truncated, and then each field.
+    `views` are reward, terminated, truncated, and then each field. `rings` names the ring of each
+    step, unless it is empty: then the rings take turns.
     """
 
     def __init__(self, layout: Layout, batch: tuple[int, ...]) -> None:
@@ -154,6 +155,7 @@ class Staging:
             self.steps[:, f.offset : f.offset + f.nbytes].view(f.dtype).reshape(*batch, *f.shape)
             for f in (layout.float_fields[0], *flags, *layout.fields)
         ]
+        self.rings = np.zeros(0, np.int64)
         self.changed = np.empty(len(self.steps) * (layout.stack + 2), np.int64)
         self.weights = np.empty(len(self.changed))
 

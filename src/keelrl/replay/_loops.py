@@ -108,6 +108,7 @@ def write(
     is_open: Array,
     counters: Array,
     staged: Array,
+    rings: Array,
     frames: Array,
     stack: int,
     step_bytes: int,
@@ -117,6 +118,8 @@ def write(
     new_weight: Array,
 ) -> int:
     """Append `[time * env, byte]` steps, unless one has a fault: then `counters` say which.
+
+    `rings` names the ring of each step. If it is empty, the rings take turns.
 
     Each slot that begins or ceases to be a transition goes in `changed`, with `new_weight[0]` or 0
     in `weights`; the rest of `changed` is -1.
@@ -143,7 +146,8 @@ def write(
 
     ring, width, noted = len(rows) // len(heads), rows.shape[1], 0
     for step in range(len(staged)):
-        env, source = step % len(heads), address(staged) + step * staged.shape[1]
+        env = rings[step] if len(rings) else step % len(heads)
+        source = address(staged) + step * staged.shape[1]
         first, fresh = env * ring, not is_open[env]
         for frame in range(0 if fresh else stack):
             row = address(rows) + (first + (heads[env] - stack + frame) % ring) * width

@@ -62,10 +62,10 @@ class Storage:
     def append(self, staging: Staging, new_weight: Array) -> None:
         """Write the staged steps, all or none, and fill in `staging.changed` and its weights."""
         if self.kernels.write(*self._write_arguments(staging, new_weight)):
-            self._refuse_steps(len(staging.steps))
+            self._refuse_steps(staging)
 
     def bind_append(self, staging: Staging, new_weight: Array) -> BoundCall:
-        fail = partial(self._refuse_steps, len(staging.steps))
+        fail = partial(self._refuse_steps, staging)
         arguments = self._write_arguments(staging, new_weight)
         call: BoundCall = self.kernels.write.bind(*arguments, fail=fail)
         return call
@@ -78,6 +78,7 @@ class Storage:
             self._is_open,
             self._counters,
             staging.steps,
+            staging.rings,
             layout.frames,
             layout.stack,
             layout.step_bytes,
@@ -277,10 +278,14 @@ class Storage:
             for env, head in enumerate(heads.ravel().tolist())
         ]
 
-    def _refuse_steps(self, count: int) -> NoReturn:
+    def _refuse_steps(self, staging: Staging) -> NoReturn:
         kind, index, field = self._counters[FAULT:].tolist()
         time, env = divmod(index, len(self._heads))
-        place = f"environment {env}" + (f", step {time}" if count > len(self._heads) else "")
+        place = f"environment {env}"
+        if len(staging.rings):
+            place = f"row {index}, of ring {staging.rings[index]}"
+        elif len(staging.steps) > len(self._heads):
+            place += f", step {time}"
         if kind == NOT_FINITE:
             name = self.layout.float_fields[field].name
             raise ValueError(f"{name} holds NaN or an infinity for {place}. Nothing was added.")

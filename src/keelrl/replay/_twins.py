@@ -1,5 +1,7 @@
 """The NumPy twins of `_loops`, which describes the arguments."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from keelrl.records import Array
@@ -40,12 +42,27 @@ def _first_fault(staged: Array, floats: Array, frames: Array, stack: int) -> tup
     return VALID, 0, 0
 
 
+def _rounds(staged: Array, rings: Array, count: int) -> Iterator[tuple[Array, Array]]:
+    """Rings and their steps: each ring's first step, then each ring's second, and so on."""
+    if not len(rings):
+        everyone = np.arange(count)
+        for steps in staged.reshape(-1, count, staged.shape[1]):
+            yield everyone, steps
+        return
+    order, counts = np.argsort(rings, kind="stable"), np.bincount(rings)
+    firsts = counts.cumsum() - counts
+    for turn in range(counts.max()):
+        active = np.flatnonzero(counts > turn)
+        yield active, staged[order[firsts[active] + turn]]
+
+
 def write(
     rows: Array,
     heads: Array,
     is_open: Array,
     counters: Array,
     staged: Array,
+    rings: Array,
     frames: Array,
     stack: int,
     step_bytes: int,
@@ -58,29 +75,30 @@ def write(
         counters[FAULT:] = fault
         return fault[0]
     ring, leaves = len(rows) // len(heads), frames.tolist()
-    everyone = np.arange(len(heads))
-    first, noted = everyone * ring, []
-    for steps in staged.reshape(-1, len(heads), staged.shape[1]):
-        continues = is_open.copy()
-        last_stack = first[:, None] + (heads[:, None] + np.arange(-stack, 0)) % ring
+    noted = []
+    for active, steps in _rounds(staged, rings, len(heads)):
+        first, head, continues = active * ring, heads[active], is_open[active]
+        everyone = np.arange(len(active))
+        last_stack = first[:, None] + (head[:, None] + np.arange(-stack, 0)) % ring
         for offset, size, now, _ in leaves:
-            stored = rows[last_stack, offset : offset + size].reshape(len(heads), -1)
+            stored = rows[last_stack, offset : offset + size].reshape(len(active), -1)
             continues &= (stored == steps[:, now : now + stack * size]).all(1)
 
         for frame in range(stack if continues.all() else 0, stack + 1):
             envs = everyone[~continues] if frame < stack else everyone
-            oldest = first[envs] + (heads[envs] + stack - 1) % ring
+            oldest = first[envs] + (head[envs] + stack - 1) % ring
             noted.append(oldest[rows[oldest, STATUS] != EMPTY])
             rows[oldest, STATUS] = EMPTY
-            slots = first[envs] + heads[envs] % ring
+            slots = first[envs] + head[envs] % ring
             for offset, size, now, then in leaves:
                 source = now + frame * size if frame < stack else then + (stack - 1) * size
                 rows[slots, offset : offset + size] = steps[envs, source : source + size]
-            heads[envs] += 1
-        slots = first + (heads - 2) % ring
+            head[envs] += 1
+        heads[active] = head
+        slots = first + (head - 2) % ring
         rows[slots, REWARD:step_bytes] = steps[:, REWARD:step_bytes]
         rows[slots, STATUS] = np.where(steps[:, TERMINATED], TERMINAL, STEP)
-        is_open[:] = (steps[:, TERMINATED] | steps[:, TRUNCATED]) == 0
+        is_open[active] = (steps[:, TERMINATED] | steps[:, TRUNCATED]) == 0
         noted.append(slots)
     count = sum(map(len, noted))
     changed[:count] = np.concatenate(noted)
