@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keelrl import Step
+from keelrl import Step, tree
 from keelrl.replay import ReplayBuffer
 from keelrl.specs import Box, Discrete
 
@@ -33,6 +33,16 @@ def by_obs(batch, values):
     """One of `values` for each distinct observation in the batch, in ascending order."""
     _, rows = np.unique(batch.obs[:, 0], return_index=True)
     return values[rows]
+
+
+def remembered(context, row):
+    """The observations that a recurrent network has seen since its last start, up to a row's."""
+    sequence, place = divmod(row, context.positions.shape[1])
+    steps = tree.take(context.window, (sequence, slice(context.positions[sequence, place] + 1)))
+    if "burn_in" in context:
+        before = tree.take(context.burn_in, sequence)
+        steps = tree.map_leaves(lambda *parts: np.concatenate(parts), before, steps)
+    return tree.take(steps["obs"], slice(np.flatnonzero(steps["starts"]).max(initial=0), None))
 
 
 def ids_of(buffer):

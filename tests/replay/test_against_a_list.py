@@ -1,7 +1,7 @@
 """Every view and sampler, on both kernels at once, against plain lists of transitions."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import product
 from unittest import mock
 
@@ -17,6 +17,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from replay.filling import remembered
 
 from keelrl import Rollout, Step, tree
 from keelrl.replay import Prioritized, ReplayBuffer, Uniform, WithoutReplacement
@@ -217,6 +218,40 @@ class Replay(RuleBasedStateMachine):
         priorities = np.array([run[0].priority ** ALPHA for run in drawn])
         exponent = BETA if isinstance(self.sampler, Prioritized) else 0
         assert weights == pytest.approx((priorities.min() / priorities) ** exponent, rel=1e-5)
+
+    @precondition(lambda self: self.runs())
+    @rule(length=st.sampled_from([1, 2, 5]), burn_in=st.sampled_from([0, 1, 4]))
+    def sample_windows(self, length, burn_in):
+        batch, twin = (
+            {field.name: getattr(drawn, field.name) for field in fields(drawn)}
+            for drawn in (buffer._sample_windows(11, length, burn_in) for buffer in self.buffers)
+        )
+        np.testing.assert_equal(batch, twin)
+        contexts = batch["obs"], batch["next_obs"]
+        batch["obs"], batch["next_obs"] = (context.obs for context in contexts)
+        ids, weights = batch.pop("id"), batch.pop("weight").reshape(11 // length, length)
+        runs = {run[0].serial: run for run in self.runs()}
+        drawn = [runs[serial] for serial in batch["extras"]["serial"]]
+        np.testing.assert_equal(batch, stacked([self.expected(run) for run in drawn]))
+
+        for row, run in enumerate(drawn):
+            assert self.ids.setdefault(run[0].serial, ids[row]) == ids[row]
+            episode = next(whole for whole in runs.values() if whole[-1] is run[-1])
+            frames = [step.frames for step in episode] + [episode[-1].next_frames]
+            for context, ahead in zip(contexts, (0, batch["steps"][row]), strict=True):
+                past = frames[: len(episode) - len(run) + ahead + 1]
+                reach = burn_in + context.positions.flat[row] + 1
+                expected = stacked([observation(each) for each in past[-reach:]])
+                np.testing.assert_equal(remembered(context, row), expected)
+
+        is_real = weights > 0
+        serials = batch["extras"]["serial"].reshape(weights.shape)
+        for sequence, real in zip(serials, is_real, strict=True):
+            assert sorted(set(sequence)) == sequence[real].tolist()
+        priorities = np.array([run[0].priority ** ALPHA for run in drawn]).reshape(weights.shape)
+        sums = (priorities * is_real).sum(1, keepdims=True)
+        exponent = BETA if isinstance(self.sampler, Prioritized) else 0
+        assert weights == pytest.approx((sums.min() / sums) ** exponent * is_real / is_real.mean())
 
 
 UNIFORM, PRIORITIZED, PASSES = Uniform(), Prioritized(alpha=ALPHA, beta=BETA), WithoutReplacement()

@@ -88,6 +88,9 @@ class Dataset:
             )
         return self._buffer.sample_sequences(batch_size, length)
 
+    def _sample_windows(self, batch_size: int, length: int, burn_in: int) -> Batch:
+        return self._buffer._sample_windows(batch_size, length, burn_in)
+
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Sets the priorities of sampled transitions to `|errors| + 1e-6`.
 

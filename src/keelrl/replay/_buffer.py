@@ -27,6 +27,7 @@ from keelrl.replay._samplers import (
     make_picker,
 )
 from keelrl.replay._storage import Storage
+from keelrl.replay._windows import Windows
 from keelrl.specs import Box, Composite, as_spec, first_difference, from_json
 from keelrl.tree import Tree
 
@@ -431,6 +432,22 @@ class ReplayBuffer:
             batch = self._storage.read(slots, length, n_step, self.gamma)
             self._picker.importance_weights(slots, batch.weight)
         return batch
+
+    def _sample_windows(self, batch_size: int, length: int, burn_in: int) -> Batch:
+        """Draw about `batch_size` rows, in sequences of `length`, for a recurrent network.
+
+        The batch is flat, as that of `sample` is, and its observations are `Context`s.
+        """
+        length = whole_number("length", length, at_least=1)
+        burn_in = whole_number("burn_in", burn_in, at_least=0)
+        count = max(checked_batch_size(batch_size, 1) // length, 1)
+        n_step = min(self.n_step, self._storage.ring)
+        checked_batch_size(count, burn_in + length)
+        with self._lock:
+            if not self._storage.transitions:
+                refuse_empty()
+            windows = Windows(self._storage, self._picker, count, length, burn_in, n_step)
+            return windows.around(self._storage.read(windows.row_slots, None, n_step, self.gamma))
 
 
 def checked_batch_size(count: int, length: int) -> int:

@@ -6,7 +6,7 @@ next_obs`, with whole stacks, before it is checked and written.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,30 @@ class Field:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@dataclass(frozen=True, slots=True)
+class Column:
+    """One array of a stored row, `offset` bytes into it. A stack is spread over `frames` rows."""
+
+    offset: int
+    frame_bytes: int
+    frames: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def newest_frame(self) -> "Column":
+        return self if self.frames == 1 else replace(self, frames=1, shape=self.shape[1:])
+
+
+STATUS_COLUMN = Column(STATUS, 1, 1, (), np.dtype(np.uint8))
+REWARD_COLUMN = Column(REWARD, 4, 1, (), np.dtype(np.float32))
+
+
 class Layout:
     """The fields, and the same facts as integer tables for the kernels.
 
     Attributes:
         is_plain: Observations and actions are single arrays, and there are no extras.
+        obs_columns: The tree of an observation, with a `Column` for each leaf.
         frames: For each observation leaf: its offset in a row, a frame's bytes, and the offsets
             of the staged `obs` and `next_obs`.
         reads: For each array of a batch: its offset in a row, a frame's bytes, its frames, whether
@@ -84,6 +103,11 @@ class Layout:
             self.row_bytes += now.nbytes // stack
         self.row_bytes += -self.row_bytes % 4  # keeps every reward aligned
         self.frames = _table(frames, 4)
+        columns = [
+            Column(offset, size, stack, field.shape, field.dtype)
+            for (offset, size, _, _), field in zip(frames, obs, strict=True)
+        ]
+        self.obs_columns = tree.from_leaves(self._structure[2], columns)
 
         sources = [(field.offset, field.nbytes, 1, 0) for field in (*action, *extras)]
         sources += [(*frame[:2], stack, late) for late in (0, 1) for frame in frames]

@@ -296,6 +296,23 @@ def read(
     return 0
 
 
+@Compiled.with_twin(_twins.gather)
+def gather(rows: Array, ring: int, slots: Array, offset: int, values: Array) -> int:
+    """Fill `values`, `[slot, frame, byte]`, from `offset` in the rows that end at each slot."""
+    width, frames, size = rows.shape[1], values.shape[1], values.shape[2]
+    source, target = address(rows) + offset, address(values)
+    for chunk in range(0, len(slots), _CHUNK):
+        some = slots[chunk : chunk + _CHUNK]
+        for slot in some:
+            prefetch_span(source + slot * width, size)
+        for slot in some:
+            position = slot % ring if frames > 1 else 0
+            for age in range(frames - 1, -1, -1):
+                copy_field(target, source + (slot - age + ring * (age > position)) * width, size)
+                target += size
+    return 0
+
+
 @Compiled.with_twin(_twins.locate)
 def locate(rows: Array, heads: Array, stack: int, ids: Array, slots: Array) -> int:
     """Fill `slots`, with -1 if overwritten. Returns the place, from 1, of an id never issued."""

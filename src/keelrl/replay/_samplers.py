@@ -79,6 +79,19 @@ class Picker(ABC):
     def importance_weights(self, slots: Array, weights: Array) -> None:  # noqa: B027
         """Correct `weights`, which are 1, for the probabilities that `slots` were drawn with."""
 
+    def pick_windows(self, count: int, length: int) -> tuple[Array, Array]:
+        """The ring and the first row's number of windows that each hold a transition.
+
+        A picked transition may lie anywhere in its window. So every transition is in `length`
+        windows, however near it is to an end of its episode or of its ring.
+        """
+        rings, numbers = self._storage.numbers(self.pick(count, 1))
+        return rings, numbers - self._rng.integers(length, size=count)
+
+    def window_weights(self, slots: Array, is_transition: Array) -> Array:
+        """The importance weight of each window. Both arguments are `[window, row]`."""
+        return np.ones(len(slots))
+
     def append(self, staging: Staging) -> None:
         """Write staged steps to the storage, and take note of what that changes."""
         self._storage.append(staging, self._largest)
@@ -122,6 +135,19 @@ class UniformPicker(BindablePicker):
             return slots
         return self._rng.choice(self._storage.all_usable(length), count)
 
+    def pick_windows(self, count: int, length: int) -> tuple[Array, Array]:
+        """Every window is equally likely, where picking transitions would favour full ones."""
+        heads = self._storage.heads
+        ends = np.cumsum(np.minimum(heads, self._storage.ring) + (length - 1) * (heads > 0))
+        rings, firsts = np.empty((2, count), np.int64)
+        missing = np.arange(count)
+        while len(missing):
+            cells = self._rng.integers(ends[-1], size=len(missing))
+            rings[missing] = drawn = ends.searchsorted(cells, "right")
+            firsts[missing] = numbers = heads[drawn] - (ends[drawn] - cells)
+            missing = missing[~self._storage.span(drawn, numbers, length)[1].any(1)]
+        return rings, firsts
+
     def bind_pick(self, slots: Array, on_empty: Callable[[], NoReturn]) -> list[BoundCall]:
         return [self._storage.bind_draw(self._rng, slots, on_empty)]
 
@@ -154,6 +180,11 @@ class PrioritizedPicker(BindablePicker):
     def importance_weights(self, slots: Array, weights: Array) -> None:
         self._beta[0] = self._settings.beta
         self._storage.kernels.importance_weights(self._tree.weights, slots, self._beta, weights)
+
+    def window_weights(self, slots: Array, is_transition: Array) -> Array:
+        priorities = (self._tree.weights[slots] * is_transition).sum(1)
+        weights: Array = (priorities.min() / priorities) ** self._settings.beta
+        return weights
 
     def bind_importance_weights(self, slots: Array, beta: Array, weights: Array) -> list[BoundCall]:
         return [

@@ -25,14 +25,17 @@ from keelrl.replay._layout import (
     NOT_FINITE,
     REWARD,
     STATUS,
+    STATUS_COLUMN,
     STEP,
     TERMINAL,
     TRANSITIONS,
+    Column,
     Layout,
     Staging,
 )
 from keelrl.replay._memory import allocate
 from keelrl.replay._runs import Runs
+from keelrl.tree import Tree, map_leaves
 
 
 class Storage:
@@ -58,6 +61,11 @@ class Storage:
     def transitions(self) -> int:
         count: int = self._counters.item(TRANSITIONS)
         return count
+
+    @property
+    def heads(self) -> Array:
+        """How many rows each ring has ever written. A row's number is its place in that count."""
+        return self._heads
 
     def append(self, staging: Staging, new_weight: Array) -> None:
         """Write the staged steps, all or none, and fill in `staging.changed` and its weights."""
@@ -180,10 +188,42 @@ class Storage:
         return self._ranges(self._heads)
 
     def ids(self, slots: Array) -> Array:
-        env, position = np.divmod(slots, self.ring)
-        newest = self._heads[env] - 1
-        ids: Array = (newest - (newest - position) % self.ring) * len(self._heads) + env
+        rings, numbers = self.numbers(slots)
+        ids: Array = numbers * len(self._heads) + rings
         return ids
+
+    def numbers(self, slots: Array) -> tuple[Array, Array]:
+        """The ring of each slot, and the number of the row that it holds."""
+        rings, position = np.divmod(slots, self.ring)
+        newest = self._heads[rings] - 1
+        return rings, newest - (newest - position) % self.ring
+
+    def ahead(self, slots: Array, steps: Any) -> Array:
+        """The slots so many rows on, around their rings."""
+        position = slots % self.ring
+        later: Array = slots - position + (position + steps) % self.ring
+        return later
+
+    def span(self, rings: Array, firsts: Array, length: int) -> tuple[Array, Array]:
+        """The slots of `length` rows from each number on, and which of them hold transitions.
+
+        The numbers may be of rows that have been overwritten, or are not written yet.
+        """
+        numbers, heads = firsts[:, None] + np.arange(length), self._heads[rings][:, None]
+        slots = numbers % self.ring + rings[:, None] * self.ring
+        is_stored = (numbers < heads) & (numbers >= np.maximum(heads - self.ring, 0))
+        return slots, is_stored & (self.gather(STATUS_COLUMN, slots) != EMPTY)
+
+    def gather(self, columns: Tree, slots: Array) -> Tree:
+        """A new array `[*slots.shape, ...]` for each `Column` of a tree."""
+        flat = slots.ravel()
+
+        def read(column: Column) -> Array:
+            values = np.empty((len(flat), column.frames, column.frame_bytes), np.uint8)
+            self.kernels.gather(self._rows, self.ring, flat, column.offset, values)
+            return np.ndarray(slots.shape + column.shape, column.dtype, values)
+
+        return map_leaves(read, columns)
 
     def locate(self, ids: Array) -> Array:
         """The slot of each id, or -1 where its row has been overwritten."""
@@ -205,10 +245,7 @@ class Storage:
         """The transitions at `starts`, or the sequences that begin there, with weight 1."""
         slots, shape = starts, starts.shape
         if length is not None:
-            position = starts[:, None] % self.ring
-            slots = (
-                starts[:, None] - position + (position + np.arange(length)) % self.ring
-            ).ravel()
+            slots = self.ahead(starts[:, None], np.arange(length)).ravel()
             shape = (len(starts), length)
         outputs = self._outputs(len(slots))
         self.kernels.read(

@@ -172,6 +172,14 @@ def read(
     return 0
 
 
+def gather(rows: Array, ring: int, slots: Array, offset: int, values: Array) -> int:
+    _, frames, size = values.shape
+    position = slots[:, None] % ring
+    stacks = slots[:, None] - position + (position + np.arange(1 - frames, 1)) % ring
+    values[:] = rows[stacks, offset : offset + size]
+    return 0
+
+
 def locate(rows: Array, heads: Array, stack: int, ids: Array, slots: Array) -> int:
     ring = len(rows) // len(heads)
     row, env = np.divmod(ids, len(heads))

@@ -1,0 +1,64 @@
+"""Windows of consecutive rows, in which a recurrent network meets each transition of a batch."""
+
+import numpy as np
+
+from keelrl.records import Array, Batch, Context
+from keelrl.replay._samplers import Picker
+from keelrl.replay._storage import Storage
+from keelrl.tree import Tree
+
+
+class Windows:
+    """A draw of `count` windows, which may run across the ends of episodes and of their rings.
+
+    Each has `burn_in` steps, then `length` places for transitions, and then `n_step` more steps
+    for the last of those to bootstrap from.
+
+    Attributes:
+        slots: Of each step's observation, `[window, step]`. Where a step has none, a real one
+            stands in, so that a network never meets a value outside its spec.
+        starts: Where the state must be cleared, `[window, step]`. That is also at the oldest
+            stored step of an episode whose beginning is gone.
+        is_real: Which places hold a transition, `[window, place]`.
+        positions: For each place: itself, or else its window's first real one.
+        row_slots: The transitions at those positions, along one axis.
+    """
+
+    def __init__(
+        self, storage: Storage, picker: Picker, count: int, length: int, burn_in: int, n_step: int
+    ) -> None:
+        self._storage, self._burn_in, self._length = storage, burn_in, length
+        rings, firsts = picker.pick_windows(count, length)
+        # With one row more in front, which tells whether the first step is a start.
+        slots, is_transition = storage.span(
+            rings, firsts - burn_in - 1, 1 + burn_in + length + n_step
+        )
+        follows, is_transition, slots = is_transition[:, :-1], is_transition[:, 1:], slots[:, 1:]
+        places = slice(burn_in, burn_in + length)
+        self.starts, self.is_real = ~follows, is_transition[:, places]
+        first_real = self.is_real.argmax(1)
+        stand_ins = slots[np.arange(count), burn_in + first_real][:, None]
+        self.slots = np.where(follows | is_transition, slots, stand_ins)
+        self.positions = np.where(self.is_real, np.arange(length), first_real[:, None])
+        self.row_slots = np.where(self.is_real, slots[:, places], stand_ins).ravel()
+        self._weights = picker.window_weights(slots[:, places], self.is_real)
+
+    def around(self, batch: Batch) -> Batch:
+        """Put the observations of `batch`, which was read at `row_slots`, in their windows."""
+        # Padding counts for nothing, and a mean over all rows is the mean over the real ones.
+        scale = self.is_real.size / np.count_nonzero(self.is_real)
+        batch.weight[:] = (self.is_real * (scale * self._weights[:, None])).ravel()
+        begin, end = self._burn_in, self._burn_in + self._length
+        before = {"burn_in": self._steps(slice(begin))} if begin else {}
+        later = self.positions + batch.steps.reshape(self.positions.shape)
+        batch.obs = Context(
+            obs=batch.obs, window=self._steps(slice(begin, end)), positions=self.positions, **before
+        )
+        batch.next_obs = Context(
+            obs=batch.next_obs, window=self._steps(slice(begin, None)), positions=later, **before
+        )
+        return batch
+
+    def _steps(self, part: slice) -> dict[str, Tree | Array]:
+        obs = self._storage.gather(self._storage.layout.obs_columns, self.slots[:, part])
+        return {"obs": obs, "starts": self.starts[:, part].copy()}
