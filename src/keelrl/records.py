@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
@@ -14,7 +15,7 @@ from keelrl.tree import Node, Tree, map_leaves
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["Batch", "Context", "Rollout", "Step"]
+__all__ = ["Batch", "Rollout", "Step"]
 
 Array: TypeAlias = NDArray[Any]
 
@@ -78,6 +79,15 @@ class Context(Node):
         positions: Where in its window each row lies, `[sequences, rows / sequences]`.
         burn_in: The steps before each window, in the same form. They only warm up the state.
     """
+
+    def _with_obs(self, function: Callable[[Tree], Tree]) -> Context:
+        """A copy with `function` applied to the policy's observations, wherever they lie."""
+        windows = {
+            name: self[name] | {"obs": function(self[name]["obs"])}
+            for name in ("window", "burn_in")
+            if name in self
+        }
+        return Context(self, obs=function(self.obs), **windows)
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

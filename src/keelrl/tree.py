@@ -61,7 +61,9 @@ def branch_name(name: str, key: str | int) -> str:
 
 def take(tree: Tree, index: Any) -> Tree:
     """`leaf[index]` for each leaf."""
-    return map_leaves(lambda leaf: leaf[index], tree)
+    if isinstance(tree, (dict, tuple)):
+        return map_leaves(lambda leaf: leaf[index], tree)
+    return tree[index]
 
 
 def put(tree: Tree, index: Any, values: Tree) -> None:

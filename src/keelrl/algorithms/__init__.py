@@ -17,7 +17,7 @@ from keelrl.algorithms._core import (
     OnPolicyConfig,
     as_tensors,
 )
-from keelrl.records import Samples
+from keelrl.records import Context, Samples
 
 # isort: split
 # These import the names above from this package, as a user's file would.
@@ -35,10 +35,14 @@ from keelrl.algorithms._td3 import TD3, TD3Config
 from keelrl.algorithms._td3bc import TD3BC, TD3BCConfig
 from keelrl.algorithms._tqc import TQC, TQCConfig
 
+# isort: split
+from keelrl.algorithms._mappo import MAPPO, MAPPOConfig
+
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "pg": PG,
     "a2c": A2C,
     "ppo": PPO,
+    "mappo": MAPPO,
     "dqn": DQN,
     "pqn": PQN,
     "sac": SAC,
@@ -57,6 +61,7 @@ __all__ = [
     "CQL",
     "DQN",
     "IQL",
+    "MAPPO",
     "PG",
     "PPO",
     "PQN",
@@ -68,10 +73,12 @@ __all__ = [
     "Algorithm",
     "BCConfig",
     "CQLConfig",
+    "Context",
     "CrossQ",
     "CrossQConfig",
     "DQNConfig",
     "IQLConfig",
+    "MAPPOConfig",
     "OffPolicyAlgorithm",
     "OffPolicyConfig",
     "OfflineAlgorithm",

@@ -22,6 +22,7 @@ class PQNConfig(OnPolicyConfig):
     entropy_coef: float = fixed(0.0)
     value_coef: float = fixed(1.0)
     normalize_advantage: bool = fixed(False)
+    central_critic: bool = fixed(False)
     log_std: float = fixed(0.0)
     epochs: int = setting(4, "passes over each rollout", at_least=1)
     minibatch_size: int = setting(128, "the most transitions in a gradient step", at_least=1)

@@ -8,6 +8,7 @@ from keelrl.collector._guard import (
     can_glitch,
     least_obs_limits,
 )
+from keelrl.collector._masks import Masks
 from keelrl.collector._screening import (
     BONUS_PATIENCE,
     FACTOR,

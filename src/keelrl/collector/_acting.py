@@ -1,14 +1,17 @@
 """How a collector acts: through a captured call, or within a rollout that is all machine code."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from keelrl import tree
 from keelrl._capture import MODES, Captured, Replay, link, preparing, sequence
 from keelrl._support import unknown_name
 from keelrl.collector._guard import OutlierGuard
 from keelrl.envs import CompiledEnv
-from keelrl.nn import Policy
+from keelrl.nn import Policy, has_own_explore, to_tensor
 from keelrl.records import Array, Rollout
 from keelrl.tree import Tree
 
@@ -21,25 +24,33 @@ class ActionSampler:
             raise ValueError(unknown_name("capture", str(capture), MODES))
         self._sample = Captured(_sample, capture)
 
-    def explore(self, policy: Policy, obs: Tree, rng: np.random.Generator) -> tuple[Array, Array]:
-        if _has_own_explore(policy):
-            return policy.explore(obs, rng)
+    def explore(
+        self, policy: Policy, obs: Tree, state: Array, rng: np.random.Generator
+    ) -> tuple[Tree, Array, Array]:
+        """The actions, the raw ones, and the next state, which is empty without a memory."""
+        if has_own_explore(policy):
+            return *policy._explore_legally(obs, rng), state
+        before = to_tensor(state, policy.device) if state.size else None
         with torch.no_grad():
-            return policy._to_arrays(*self._sample(policy, policy.to_tensors(obs), rng))
+            action, raw_action, after = self._sample(policy, policy.to_tensors(obs), before, rng)
+        after = state if after is None else after.cpu().numpy()
+        return *policy._to_arrays(action, raw_action), after
 
     def recorded(self, policy: Policy, obs: Tree, rng: np.random.Generator) -> Replay | None:
-        if _has_own_explore(policy):
+        if has_own_explore(policy) or policy._state_size:
             return None
         with torch.no_grad():
-            return self._sample.recorded(policy, policy.to_tensors(obs), rng)
+            return self._sample.recorded(policy, policy.to_tensors(obs), None, rng)
 
 
-def _sample(policy: Policy, obs: Tree, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    return policy.sample_actions(obs, rng)
+def raw_action_like(policy: Policy, obs: Tree) -> Array:
+    """A batch of raw actions, for their shape and dtype."""
+    state = Policy.initial_state(policy, len(tree.leaves(obs)[0]))
+    return ActionSampler("never").explore(policy, obs, state, np.random.default_rng(0))[1]
 
 
-def _has_own_explore(policy: Policy) -> bool:
-    return getattr(policy.explore, "__func__", None) is not Policy.explore
+def _sample(policy: Policy, obs: Tree, state: Tensor | None, rng: np.random.Generator) -> Any:
+    return policy._decide(obs, state, rng)
 
 
 class CompiledSteps:

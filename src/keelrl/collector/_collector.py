@@ -12,8 +12,9 @@ import numpy as np
 from keelrl import tree
 from keelrl._random import derive_seed
 from keelrl._support import score_text, whole_number
-from keelrl.collector._acting import ActionSampler, CompiledSteps
+from keelrl.collector._acting import ActionSampler, CompiledSteps, raw_action_like
 from keelrl.collector._guard import WHAT_TO_DO, OutlierGuard
+from keelrl.collector._masks import Masks
 from keelrl.envs import RESTARTED, CompiledEnv, Env
 from keelrl.nn import Policy, require_fit
 from keelrl.records import Array, Rollout, Step
@@ -41,6 +42,7 @@ class RolloutSource(ABC):
         self._guard: OutlierGuard | None = None
         self._guard_state: dict[str, Any] = {}  # loaded before there is a guard
         self._has_warned = False
+        self._masks: Masks | None = None
 
     @property
     def mean_return(self) -> float | None:
@@ -53,7 +55,7 @@ class RolloutSource(ABC):
 
         Args:
             uniform: Draw random actions from the action spec instead of asking the policy, as in
-                an off-policy warm-up. `raw_action` is then zero.
+                an off-policy warm-up. `raw_action` is then zero. A masked policy's are legal.
 
         Returns:
             A `Rollout` whose arrays are `[rollout_steps, num_envs, ...]`. The next call
@@ -64,9 +66,11 @@ class RolloutSource(ABC):
             EnvError: An environment's result does not fit its spec, or is not finite.
 
         Warns:
-            RuntimeWarning: Once, when an outlier has been replaced.
+            RuntimeWarning: Once, when an outlier has been replaced, or no action was legal.
         """
         rollout, returns = self._collect_screened(uniform)
+        if self._masks:
+            self._masks.warn_if_empty(rollout.obs, lambda _, env: f"Environment {env}")
         self._count(len(rollout.reward), rollout.reward.shape[1], returns)
         return rollout
 
@@ -180,7 +184,8 @@ class Collector(RolloutSource):
         self._replaces_outliers, self._obs_spec = replace_outliers, env.obs_spec
 
         shape = whole_number("rollout_steps", rollout_steps, at_least=1), env.num_envs
-        _, raw_action = policy.explore(self._obs, np.random.default_rng(0))
+        self._masks, self._state = Masks.of(policy), Policy.initial_state(policy, env.num_envs)
+        raw_action = raw_action_like(policy, self._obs)
         self._rollout = Rollout(
             obs=env.obs_spec.zeros(shape),
             action=env.action_spec.zeros(shape),
@@ -190,6 +195,9 @@ class Collector(RolloutSource):
             truncated=np.zeros(shape, np.bool_),
             next_obs=env.obs_spec.zeros(shape),
         )
+        if self._state.size:
+            states = np.zeros((2, *shape, self._state.shape[1]), np.float32)
+            self._rollout.context["state"], self._rollout.next_context["state"] = states
 
     def __repr__(self) -> str:
         mean = "None" if self.mean_return is None else score_text(self.mean_return)
@@ -212,6 +220,8 @@ class Collector(RolloutSource):
             "env": env_state,
             "obs": None if env_state is None else tree.leaves(tree.copy(self._obs)),
             "open_returns": self._open_returns.copy(),
+            "lives": self._lives.copy(),
+            "recurrent_state": self._state.copy(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -228,6 +238,8 @@ class Collector(RolloutSource):
         if self.env.load_state_dict(state.get("env")):
             self._obs = tree.copy(tree.from_leaves(self._obs, state["obs"]))
             self._open_returns[:] = state["open_returns"]
+            self._lives[:] = state.get("lives", 0)
+            self._state[:] = state.get("recurrent_state", 0)
             self._compiled, self._is_mid_step = None, False
         else:
             self._start_new_episodes()
@@ -240,7 +252,7 @@ class Collector(RolloutSource):
         self._obs = self.env.reset(seed=derive_seed(self._seed, f"resume at {self.steps}"))
         if self._guard:
             self._guard.screen_obs(self._obs)
-        self._open_returns[:] = self._lives[:] = 0
+        self._open_returns[:] = self._lives[:] = self._state[:] = 0
         self._compiled = None
         self._is_mid_step = False
 
@@ -262,18 +274,26 @@ class Collector(RolloutSource):
         if not uniform and (compiled := self._compiled_steps()):
             return rollout, self._run_compiled(compiled.collect)
         if uniform:
-            rollout.action[:] = self.env.action_spec.sample(rollout.reward.shape, rng=self._rng)
+            drawn = self.env.action_spec.sample(rollout.reward.shape, rng=self._rng)
+            tree.put(rollout.action, ..., drawn)
             rollout.raw_action[:] = 0
         returns: list[float] = []
         t = 0
         while t < len(rollout.reward):
             tree.put(rollout.obs, t, self._obs)
+            state = self._state
             if not uniform:
-                rollout.action[t], rollout.raw_action[t] = self._action_sampler.explore(
-                    self.policy, self._obs, self._rng
+                action, rollout.raw_action[t], state = self._action_sampler.explore(
+                    self.policy, self._obs, state, self._rng
                 )
+                tree.put(rollout.action, t, action)
+            elif self._masks:
+                tree.put(rollout.action, t, self._masks.random_actions(self._obs, self._rng))
             self._is_mid_step = True
-            step = self.env.step(rollout.action[t])
+            step = self.env.step(tree.take(rollout.action, t))
+            if state.size:
+                rollout.context["state"][t], rollout.next_context["state"][t] = self._state, state
+                self._state = np.where((step.terminated | step.truncated)[:, None], 0, state)
             returns += self._finished_returns(step)
             if self._guard:
                 if not self._guard.has_started:

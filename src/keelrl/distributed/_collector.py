@@ -15,7 +15,7 @@ import numpy as np
 
 from keelrl import tree
 from keelrl._random import derive_seed
-from keelrl.collector import RolloutSource
+from keelrl.collector import Masks, RolloutSource
 from keelrl.distributed._actor import Actor, ActorSetup, RolloutRequest, RolloutResult
 from keelrl.envs import (
     Failure,
@@ -76,6 +76,7 @@ class RayCollector(RolloutSource):
     ) -> None:
         super().__init__()
         self._ray, self._policy, self._ahead, self._seed = ray, policy, ahead, seed
+        self._masks = Masks.of(policy)
         self._actor_class = ray.remote(Actor)
         self._version = 0
         self._called: set[str] = set()

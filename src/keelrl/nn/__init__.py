@@ -21,7 +21,7 @@ from keelrl.nn._layers import layers_of, warn_of_other_layers
 from keelrl.nn._mlp import ACTIVATIONS, MLP
 from keelrl.nn._normalizer import Normalizer, ObsNormalizers
 from keelrl.nn._optimizers import OPTIMIZERS, Adam, Optimizer
-from keelrl.nn._policy import Policy, misfit, require_fit
+from keelrl.nn._policy import Policy, has_own_explore, misfit, missing_mask, require_fit
 from keelrl.nn._policy_file import KINDS, Preprocessing, restored
 from keelrl.nn._q_policy import QPolicy
 from keelrl.nn._recurrence import opening_stored
@@ -38,6 +38,7 @@ from keelrl.nn._torch import (
     using_threads,
     weights_of,
 )
+from keelrl.nn._traits import Traits, asked_traits, asking_for
 
 __all__ = [
     "MLP",

@@ -1,11 +1,16 @@
 """From a network's outputs to a distribution, and from its draws to an environment's actions."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
-from keelrl.nn._distributions import Categorical, Distribution, MultiCategorical, Normal
-from keelrl.specs import Box, DiscreteLeaf, Spec
+from keelrl import tree
+from keelrl.nn._distributions import Categorical, Distribution, Joint, MultiCategorical, Normal
+from keelrl.specs import Box, Composite, DiscreteLeaf, Spec, discrete_sizes, leaf_specs
+from keelrl.tree import Tree
 
 PRACTICALLY_UNBOUNDED = 1e9  # some environments write the largest float for "no bound"
 
@@ -82,15 +87,70 @@ class GaussianHead(BoxScale):
         return Normal(outputs, self.log_std)
 
 
-def action_head(spec: Spec, log_std: float) -> CategoricalHead | GaussianHead:
+class NestedHead(nn.Module):
+    """For Dict and Tuple actions. A raw action is one row of floats, with the parts in order."""
+
+    def __init__(self, spec: Composite, log_std: float) -> None:
+        super().__init__()
+        self._specs = leaf_specs(spec)
+        if not (leaves := tree.leaves(self._specs)):
+            raise ValueError(f"The action space {spec} is empty. Give it a part.")
+        self.parts: Any = nn.ModuleList(action_head(leaf, log_std) for leaf in leaves)
+        self._outputs: list[Any] = [part.width for part in self.parts]
+        self._raw_widths = [leaf.low.size for leaf in leaves]
+        self._mask_widths = [sum(discrete_sizes(leaf)) for leaf in leaves]
+        self.width = sum(self._outputs)
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        parts = [
+            MultiCategorical(each, part.sizes) if _is_discrete(part) else part.distribution(each)
+            for part, each in zip(self.parts, torch.split(outputs, self._outputs, -1), strict=True)
+        ]
+        return Joint(parts, self._raw_widths, self._mask_widths)
+
+    def to_env(self, raw: Tensor) -> Tree:
+        actions = (
+            _unflattened(each, part.shape) + part.start if _is_discrete(part) else part.to_env(each)
+            for part, each in self._apart(raw)
+        )
+        return tree.from_leaves(self._specs, actions)
+
+    def from_env(self, action: Tree) -> Tensor:
+        raw = [
+            part.from_env(leaf).float().reshape(*leaf.shape[: leaf.ndim - len(part.shape)], -1)
+            for part, leaf in zip(self.parts, tree.leaves(action), strict=True)
+        ]
+        return torch.cat(raw, -1)
+
+    def as_input(self, raw: Tensor) -> Tensor:
+        """For a critic, `[batch, width]`: the discrete values become one-hot."""
+        blocks: list[Tensor] = []
+        for part, each in self._apart(raw):
+            if _is_discrete(part):
+                blocks += map(one_hot, each.unbind(-1), part.sizes)
+            else:
+                blocks.append(each)
+        return torch.cat([block.float() for block in blocks], -1)
+
+    def _apart(self, raw: Tensor) -> list[tuple[Any, Tensor]]:
+        pairs = zip(self.parts, torch.split(raw, self._raw_widths, -1), strict=True)
+        return [(part, each.long() if _is_discrete(part) else each) for part, each in pairs]
+
+
+def _is_discrete(head: nn.Module) -> bool:
+    return isinstance(head, CategoricalHead)
+
+
+def action_head(spec: Spec, log_std: float) -> CategoricalHead | GaussianHead | NestedHead:
+    if isinstance(spec, Composite):
+        return NestedHead(spec, log_std)
     if isinstance(spec, DiscreteLeaf):
         return CategoricalHead(spec)
     if isinstance(spec, Box) and spec.dtype.kind == "f":
         return GaussianHead(spec, log_std)
     raise TypeError(
         f"The action space {spec} is not supported. Policies act in Discrete, MultiDiscrete, "
-        "MultiBinary or a float Box. Declare integers as MultiDiscrete, and flatten nested "
-        "actions with gymnasium.wrappers.TransformAction."
+        "MultiBinary, a float Box, or a Dict or Tuple of those. Declare integers as MultiDiscrete."
     )
 
 

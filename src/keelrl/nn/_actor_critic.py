@@ -23,7 +23,7 @@ class ActorCritic(Policy):
 
     Args:
         obs_spec: A spec or a Gymnasium space.
-        action_spec: Discrete, MultiDiscrete, MultiBinary or a float Box.
+        action_spec: Discrete, MultiDiscrete, MultiBinary, a float Box, or a Dict or Tuple of those.
         hidden: The widths of each MLP's hidden layers. May be empty.
         critic_hidden: Those of the critic's MLP, if they differ.
         activation: "tanh" or "relu".
@@ -34,7 +34,13 @@ class ActorCritic(Policy):
         log_std: For continuous actions, the initial log of the standard deviation, on a scale
             where the bounds are -1 and 1.
         seed: For the initial weights. By default they come from torch's own generator.
+        masked: Take only the actions that `obs["action_mask"]` allows.
+        recurrent: "gru" or "lstm", for a memory. Act with `step`.
+        recurrent_size: The width of that memory.
     """
+
+    _has_critic = True
+    _masked_methods = ("distribution", "distribution_and_value")
 
     def __init__(
         self,
@@ -48,8 +54,12 @@ class ActorCritic(Policy):
         normalize_obs: bool = False,
         log_std: float = DEFAULT_LOG_STD,
         seed: int | None = None,
+        masked: bool | None = None,
+        recurrent: str | None = None,
+        recurrent_size: int | None = None,
     ) -> None:
-        super().__init__(obs_spec, action_spec, hidden, activation, normalize_obs)
+        traits: Any = {"masked": masked, "recurrent": recurrent, "recurrent_size": recurrent_size}
+        super().__init__(obs_spec, action_spec, hidden, activation, normalize_obs, **traits)
         if critic_hidden is not None:
             self._options["critic_hidden"] = list(critic_hidden)
         self.head = action_head(self.action_spec, log_std)
@@ -75,17 +85,25 @@ class ActorCritic(Policy):
 
     def value(self, obs: Tree) -> Tensor:
         """The critic's estimates, `[batch]`."""
-        value: Tensor = self.critic(self.features_of(obs)[1]).squeeze(-1)
-        return value
+        return self._value_of(self.features_of(obs)[1])
 
     def distribution_and_value(self, obs: Tree) -> tuple[Distribution, Tensor]:
         """Both, for one pass through the encoder."""
         for_actor, for_critic = self.features_of(obs)
-        return self.head.distribution(self.actor(for_actor)), self.critic(for_critic).squeeze(-1)
+        return self.head.distribution(self.actor(for_actor)), self._value_of(for_critic)
 
-    def forward(self, obs: Tree) -> Tensor:
+    def forward(self, obs: Tree) -> Tree:
         return self.head.to_env(self.distribution(obs).mode())
 
-    def sample_actions(self, obs: Tree, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def sample_actions(self, obs: Tree, rng: np.random.Generator) -> tuple[Tree, Tensor]:
         raw_action = self.distribution(obs).sample(rng)
         return self.head.to_env(raw_action), raw_action
+
+    def _value_of(self, features: Tensor) -> Tensor:
+        if self._critic_view is not None and features.shape[-1] != self.feature_sizes[1]:
+            raise TypeError(
+                "A central critic needs the whole game's state, which only training has. "
+                "Pass it batch.obs whole."
+            )
+        value: Tensor = self.critic(features).squeeze(-1)
+        return value

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from keelrl._support import whole_number
-from keelrl.nn._actions import CategoricalHead
-from keelrl.nn._encoders import OneHot, encoded
+from keelrl.nn._actions import CategoricalHead, NestedHead
+from keelrl.nn._encoders import OneHot
+from keelrl.nn._memory import features_by
 from keelrl.nn._mlp import MLP
 from keelrl.nn._normalizer import ObsNormalizers
 from keelrl.nn._policy import Policy, head_of
@@ -23,9 +24,9 @@ DEFAULT_CRITIC_HIDDEN = 256, 256
 class Critics(nn.Module):
     """Several Q-networks, `Q(obs, raw_action)`, for a policy's observations and actions.
 
-    They share one encoder, which starts as a copy of the policy's, and they use the policy's
-    normalizers. A Discrete action picks one of each network's outputs, as in DQN. Any other action
-    is an input.
+    They share one encoder, which starts as a copy of the policy's, with its memory if it has one.
+    They use the policy's normalizers. A Discrete action picks one of each network's outputs, as in
+    DQN. Any other action is an input.
 
     Args:
         policy: An `ActorCritic`, a `SquashedActor` or a `QPolicy`.
@@ -37,6 +38,7 @@ class Critics(nn.Module):
     """
 
     obs_normalizers: ObsNormalizers
+    _nested: NestedHead | None
 
     def __init__(
         self,
@@ -57,6 +59,8 @@ class Critics(nn.Module):
         self._leaf_specs = policy._leaf_specs
         self.encoder = copy.deepcopy(policy.encoder)
         self._one_hot = OneHot(MultiDiscrete(head.sizes)) if is_discrete else None
+        # Not as a submodule either, since its weights are the policy's.
+        vars(self)["_nested"] = head if isinstance(head, NestedHead) else None
 
         inputs = policy.feature_sizes[1]
         if self._picks_output:
@@ -89,12 +93,14 @@ class Critics(nn.Module):
             raw_action: Actions as the policy draws them. See `Policy.to_raw_action`.
             count: Run only the first so many networks.
         """
-        inputs = encoded(self.encoder, self.obs_normalizers(obs), self._leaf_specs)[1]
+        inputs = features_by(self.encoder, self.obs_normalizers(obs), self._leaf_specs)[1]
         leading = inputs.shape[:-1]
         if len(leading) > 1:
             inputs, raw_action = inputs.flatten(0, -2), raw_action.flatten(0, len(leading) - 1)
         if not self._picks_output:
             action = raw_action if self._one_hot is None else self._one_hot(raw_action)
+            if self._nested is not None:
+                action = self._nested.as_input(raw_action)
             inputs = torch.cat([inputs, action], 1)
         values = [network(inputs) for network in list(self.networks)[:count]]
         if self._picks_output:

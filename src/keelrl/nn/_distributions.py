@@ -4,9 +4,10 @@ Parameters are `[batch, n]`. Log-probabilities and entropies are `[batch]`, summ
 parts. Noise comes from a NumPy generator, so one seed gives the same draws on every device.
 """
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from keelrl._capture import noise_like
+from keelrl.nn._masks import ruled_out
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
@@ -35,10 +37,19 @@ class Distribution(Protocol):
 
 
 class Categorical:
-    """A `Distribution` over n actions, given by `softmax(logits)`. Actions are `[batch]`."""
+    """A `Distribution` over n actions, given by `softmax(logits)`. Actions are `[batch]`.
 
-    def __init__(self, logits: Tensor) -> None:
-        self.logits = logits
+    Where `mask`, shaped as the logits, is false, the probability is 0. A row without any legal
+    action counts as all legal.
+    """
+
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
+        self.logits = logits if mask is None else ruled_out(logits, mask)
+
+    def _masked(self, mask: Tensor) -> "Categorical":
+        masked = copy.copy(self)
+        masked.logits = ruled_out(self.logits, mask)
+        return masked
 
     def sample(self, rng: np.random.Generator) -> Tensor:
         return (self.logits + noise_like(self.logits, rng, "gumbel")).argmax(-1)
@@ -60,11 +71,19 @@ class Categorical:
 class MultiCategorical:
     """A `Distribution` of independent discrete parts, whose logits lie side by side.
 
-    Actions are `[batch, len(sizes)]`.
+    Actions are `[batch, len(sizes)]`. A `mask` is shaped as the logits, as for `Categorical`.
     """
 
-    def __init__(self, logits: Tensor, sizes: Sequence[int]) -> None:
+    def __init__(self, logits: Tensor, sizes: Sequence[int], mask: Tensor | None = None) -> None:
         self.parts = [Categorical(part) for part in torch.split(logits, list(sizes), -1)]
+        if mask is not None:
+            self.parts = self._masked(mask).parts
+
+    def _masked(self, mask: Tensor) -> "MultiCategorical":
+        masks = torch.split(mask, [part.logits.shape[-1] for part in self.parts], -1)
+        masked = copy.copy(self)
+        masked.parts = [part._masked(each) for part, each in zip(self.parts, masks, strict=True)]
+        return masked
 
     def sample(self, rng: np.random.Generator) -> Tensor:
         return torch.stack([part.sample(rng) for part in self.parts], -1)
@@ -103,6 +122,37 @@ class Normal:
 
     def entropy(self) -> Tensor:
         return (self.log_std + (0.5 + _HALF_LOG_TAU)).sum(-1).expand(self.mean.shape[:-1])
+
+
+class Joint:
+    """A `Distribution` of independent parts, for Dict and Tuple actions.
+
+    An action is one row of floats, `[batch, sum(widths)]`, with the parts' own side by side.
+
+    Args:
+        mask_widths: Each part's entries in a mask, of which a continuous part has none.
+    """
+
+    def __init__(self, parts: Sequence[Any], widths: list[int], mask_widths: list[int]) -> None:
+        self.parts, self._widths, self._mask_widths = parts, widths, mask_widths
+
+    def _masked(self, mask: Tensor) -> "Joint":
+        pairs = zip(self.parts, torch.split(mask, self._mask_widths, -1), strict=True)
+        parts = [part._masked(each) if each.shape[-1] else part for part, each in pairs]
+        return Joint(parts, self._widths, self._mask_widths)
+
+    def sample(self, rng: np.random.Generator) -> Tensor:
+        return torch.cat([part.sample(rng).float() for part in self.parts], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([part.mode().float() for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pairs = zip(self.parts, torch.split(action, self._widths, -1), strict=True)
+        return torch.stack([part.log_prob(drawn) for part, drawn in pairs]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
 
 def squashed_sample(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from keelrl import tree
 from keelrl.kernels import BoundCall, Kernel
 from keelrl.nn._torch import to_array
-from keelrl.records import Array
+from keelrl.records import Array, Context
 from keelrl.tree import Tree
 
 _LEAST_STD = 1e-4
@@ -117,6 +117,8 @@ class ObsNormalizers(nn.ModuleDict):
     def forward(self, obs: Tree) -> Tree:
         if not self:
             return obs
+        if isinstance(obs, Context):
+            return obs._with_obs(self)
         leaves = tree.leaves(obs)
         for position, normalizer in self.items():
             leaves[int(position)] = normalizer(leaves[int(position)])

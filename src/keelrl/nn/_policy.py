@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,32 @@ import torch
 from torch import Tensor, nn
 
 from keelrl import tree
-from keelrl._support import unknown_name, whole_number
+from keelrl._support import is_ours, unknown_name, whole_number
 from keelrl.errors import NAN_ACTIONS, DivergedError
-from keelrl.nn._encoders import Network, encoded, is_image, make_encoder, named_network
+from keelrl.nn._cells import CELLS
+from keelrl.nn._central import CriticView
+from keelrl.nn._encoders import Network, is_image, make_encoder, named_network
 from keelrl.nn._global_state import follow_default_dtype
+from keelrl.nn._masks import made_legal, obeying_mask
+from keelrl.nn._memory import Recurrent, features_by, raw_obs
 from keelrl.nn._mlp import ACTIVATIONS
 from keelrl.nn._normalizer import Normalizer, ObsNormalizers
 from keelrl.nn._policy_file import Construction, Preprocessing, noting_construction, save_policy
 from keelrl.nn._recurrence import refuse_recurrence
-from keelrl.nn._torch import require_numpy_bridge
-from keelrl.records import Array
-from keelrl.specs import Box, Leaf, Spec, as_spec, first_difference, leaf_specs
+from keelrl.nn._torch import require_numpy_bridge, to_tensor
+from keelrl.nn._traits import NO_TRAITS, asked_traits
+from keelrl.records import Array, Context
+from keelrl.specs import (
+    MASK,
+    Box,
+    Leaf,
+    Spec,
+    as_spec,
+    discrete_sizes,
+    first_difference,
+    leaf_specs,
+    mask_frames,
+)
 from keelrl.tree import Tree
 
 _PROBE_BATCH = 3
@@ -39,6 +55,10 @@ class Policy(nn.Module, ABC):
         hidden: The widths of the hidden layers.
         activation: "tanh" or "relu".
         normalize_obs: Keep running statistics of each Box that is not an image.
+        masked: Take only the actions that `obs["action_mask"]` allows.
+        recurrent: "gru" or "lstm", for a memory. Act with `step`.
+        recurrent_size: The width of that memory. In an algorithm, all three default to its
+            config's.
 
     Attributes:
         feature_sizes: The number of features that `features_of` gives the actor, and the critic.
@@ -53,16 +73,23 @@ class Policy(nn.Module, ABC):
     _construction: Construction
     _preprocessing = Preprocessing()
     _made_by: dict[str, Any] | None = None  # the algorithm, if that is a user's
+    _traits = NO_TRAITS
+    _has_critic = False  # which then has a memory of its own, and may be central
+    _masked_methods: tuple[str, ...] = ()  # which obey the mask, as a subclass's own do
+    _critic_view: CriticView | None
     # What keelrl sets. Any other attribute is a subclass's state.
     _own_attributes = (
         *("obs_spec", "action_spec", "_options", "_leaf_specs", "_leaf_dtypes", "feature_sizes"),
         *("_has_own_network", "_network_source", "_construction", "_made_by", "_preprocessing"),
+        *("_traits", "_critic_view", "_mask_frames", "_action_specs"),
     )
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
         if "__init__" in vars(cls):
             cls.__init__ = noting_construction(cls.__init__)  # type: ignore[method-assign]
+        for name in vars(cls).keys() & cls._masked_methods:
+            setattr(cls, name, obeying_mask(vars(cls)[name]))
 
     def __init__(
         self,
@@ -71,6 +98,10 @@ class Policy(nn.Module, ABC):
         hidden: Sequence[int],
         activation: str,
         normalize_obs: bool,
+        *,
+        masked: bool | None = None,
+        recurrent: str | None = None,
+        recurrent_size: int | None = None,
     ) -> None:
         super().__init__()
         require_numpy_bridge()
@@ -85,15 +116,19 @@ class Policy(nn.Module, ABC):
         self.obs_spec = as_spec(obs_spec)
         self.action_spec = as_spec(action_spec)
         self._leaf_specs = leaf_specs(self.obs_spec)
-        leaves = tree.leaves(self._leaf_specs)
-        if not leaves:
+        if not tree.leaves(self._leaf_specs):
             raise ValueError(f"The observation space {self.obs_spec} is empty. Give it a part.")
         self._leaf_dtypes = tree.map_leaves(_tensor_dtype, self._leaf_specs)
+        self._action_specs = leaf_specs(self.action_spec)
+        self._take_traits(masked=masked, recurrent=recurrent, recurrent_size=recurrent_size)
+        named = tree.named_leaves(self._leaf_specs, "")
+        mask_name = tree.branch_name("", MASK) if self._traits.masked else ()
         self.obs_normalizers = ObsNormalizers(
             {
                 str(position): Normalizer(spec.shape, clip_outliers=True)
-                for position, spec in enumerate(leaves)
+                for position, (name, spec) in enumerate(named)
                 if normalize_obs and isinstance(spec, Box) and not is_image(spec)
+                if not name.startswith(mask_name)
             }
         )
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
@@ -105,7 +140,7 @@ class Policy(nn.Module, ABC):
 
     def act(
         self, obs: Tree, deterministic: bool = True, *, rng: np.random.Generator | None = None
-    ) -> Array:
+    ) -> Any:
         """Actions for a batch of raw observations, as the environment takes them.
 
         Nothing in the policy changes.
@@ -117,18 +152,74 @@ class Policy(nn.Module, ABC):
 
         Raises:
             ValueError: `obs` has no batch axis, does not fit the spec, or is not finite.
+            TypeError: The policy is recurrent, so it acts with `step`.
         """
+        self._refuse_if_recurrent()
         obs = self._checked(obs)
         if not deterministic:
-            return self.explore(obs, np.random.default_rng(rng))[0]
+            return self._explore_legally(obs, np.random.default_rng(rng))[0]
         with torch.inference_mode():
-            return self._to_host(self(self.to_tensors(obs)))
+            return self._to_host(self._decide(self.to_tensors(obs), None, None)[0])
 
-    def explore(self, obs: Tree, rng: np.random.Generator) -> tuple[Array, Array]:
+    def initial_state(self, num_envs: int) -> Array:
+        """The state to give `step` at first: zeros of `[num_envs, state size]`.
+
+        That size is 0 unless the policy is recurrent.
+        """
+        return np.zeros((whole_number("num_envs", num_envs, at_least=0), self._state_size), "f4")
+
+    def step(
+        self,
+        obs: Tree,
+        state: Any,
+        starts: Any = None,
+        deterministic: bool = True,
+        *,
+        rng: np.random.Generator | None = None,
+    ) -> tuple[Any, Array]:
+        """Act as `act` does, and carry a memory along. Any policy can be played this way.
+
+        Args:
+            obs: Arrays of shape `[batch, ...]`, nested as the observation spec is.
+            state: What `initial_state` or the last `step` returned. It is not changed.
+            starts: `[batch]`, true where `obs` begins an episode. Those rows' state is cleared.
+            deterministic: Take the most likely action. Otherwise explore as in training.
+            rng: What exploring draws from. The default is a fresh generator.
+
+        Returns:
+            The actions, and the state for the next call.
+
+        Raises:
+            ValueError: As for `act`, or `state` or `starts` does not fit the batch.
+        """
+        obs = self._checked(obs)
+        state = _cleared(state, starts, (len(tree.leaves(obs)[0]), self._state_size))
+        if not self._state_size:
+            return self.act(obs, deterministic, rng=rng), state
+        rng = None if deterministic else np.random.default_rng(rng)
+        with torch.inference_mode():
+            action, _, after = self._decide(
+                self.to_tensors(obs), to_tensor(state, self.device), rng
+            )
+            return self._to_host(action), after.cpu().numpy()
+
+    def legal_actions(self, obs: Tree) -> Tensor | None:
+        """The mask in tensors of raw observations, as booleans `[batch, width]`.
+
+        It is None unless the policy is `masked`.
+        """
+        if not self._traits.masked:
+            return None
+        parts = tree.leaves(raw_obs(obs)[MASK])
+        legal = torch.cat([part != 0 for part in parts], -1)
+        return legal[..., -1, :] if self._mask_frames else legal
+
+    def explore(self, obs: Tree, rng: np.random.Generator) -> tuple[Any, Array]:
         """Sample actions for observations that are known to fit the spec.
 
         Returns them as the environment takes them, and as the distribution drew them.
         """
+        self._refuse_if_recurrent()
         with torch.inference_mode():
             return self._to_arrays(*self.sample_actions(self.to_tensors(obs), rng))
 
@@ -138,6 +229,8 @@ class Policy(nn.Module, ABC):
         Images of uint8 stay so, other Boxes become float32, and discrete values become int64.
         """
         device = self.device
+        if isinstance(obs, Context):
+            return tree.map_leaves(lambda x: to_tensor(x, device), obs._with_obs(self.to_tensors))
 
         def convert(dtype: type, leaf: Array | Tensor) -> Tensor:
             if isinstance(leaf, Tensor):
@@ -149,16 +242,18 @@ class Policy(nn.Module, ABC):
 
     def update_normalizers(self, obs: Tree) -> None:
         """Add raw observations, with any leading axes, to the running statistics."""
-        leaves = tree.leaves(obs)
+        if isinstance(obs, Context) and self._critic_view is not None:
+            self._critic_view.update_normalizers(obs.critic_obs)
+        leaves = tree.leaves(raw_obs(obs))
         for position, normalizer in self.obs_normalizers.items():
             assert isinstance(normalizer, Normalizer)
             normalizer.update(leaves[int(position)])
 
     @abstractmethod
-    def forward(self, obs: Tree) -> Tensor:
+    def forward(self, obs: Tree) -> Tree:
         """The deterministic action for tensors of raw observations."""
 
-    def sample_actions(self, obs: Tree, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def sample_actions(self, obs: Tree, rng: np.random.Generator) -> tuple[Tree, Tensor]:
         """Explore, from tensors of raw observations. By default this is `forward`, twice.
 
         Returns:
@@ -169,10 +264,11 @@ class Policy(nn.Module, ABC):
         action = self(obs)
         return action, action
 
-    def to_raw_action(self, action: Tensor) -> Tensor:
+    def to_raw_action(self, action: Tree) -> Tensor:
         """An environment's actions, such as a batch's, as the policy would have drawn them.
 
-        A Box's bounds become -1 and 1, and discrete actions count from 0.
+        A Box's bounds become -1 and 1, and discrete actions count from 0. The parts of a Dict or
+        Tuple lie side by side in one row of floats.
         """
         raw_action: Tensor = head_of(self).from_env(action)
         return raw_action
@@ -190,6 +286,8 @@ class Policy(nn.Module, ABC):
 
     def build_encoder(self, network: Network | None = None) -> tuple[int, int]:
         """Set `encoder` to `network`, or to the default for this kind of observation.
+
+        In a recurrent policy, `encoder` is that network followed by the memory.
 
         Returns:
             The number of features for the actor, and for the critic.
@@ -213,16 +311,81 @@ class Policy(nn.Module, ABC):
                 f"For a batch of {_PROBE_BATCH} observations the network returned {shapes[0]}. "
                 "It must return features of shape [batch, n], or a pair of those."
             )
-        self.feature_sizes = pair[0].shape[1], pair[1].shape[1]
+        sizes, traits = [pair[0].shape[1], pair[1].shape[1]], self._traits
+        if traits.recurrent:
+            inputs, size = sizes[: 1 + self._has_critic], traits.recurrent_size
+            self.encoder = Recurrent(self.encoder, self._leaf_specs, inputs, traits.recurrent, size)
+            sizes = [width + size for width in sizes]
+        if traits.critic_obs_spec is not None and self._has_critic:
+            normalize = self._options["normalize_obs"]
+            self._critic_view = CriticView(traits.critic_obs_spec, normalize=normalize)
+            sizes[1] += self._critic_view.width
+        self.feature_sizes = sizes[0], sizes[1]
         return self.feature_sizes
 
     def features_of(self, obs: Tree) -> tuple[Tensor, Tensor]:
         """Normalize and encode tensors of raw observations: for the actor, and for the critic.
 
         Observations may have several leading axes, such as `[time, env]`, and the features then
-        have the same. The encoder gets them merged into one.
+        have the same. The encoder gets them merged into one. They may also come in a `Context`.
         """
-        return encoded(self.encoder, self.obs_normalizers(obs), self._leaf_specs)
+        if isinstance(obs, Context) and "features" in obs:  # which `_decide` has worked out
+            return obs.features  # type: ignore[no-any-return]
+        for_actor, for_critic = features_by(
+            self.encoder, self.obs_normalizers(obs), self._leaf_specs
+        )
+        if self._critic_view is not None and isinstance(obs, Context) and "critic_obs" in obs:
+            for_critic = torch.cat([for_critic, self._critic_view(obs.critic_obs)], -1)
+        return for_actor, for_critic
+
+    @property
+    def _state_size(self) -> int:
+        encoder = self._modules.get("encoder")
+        return encoder.state_size if isinstance(encoder, Recurrent) else 0
+
+    def _take_traits(self, **given: Any) -> None:
+        self._mask_frames = mask_frames(self.obs_spec, self.action_spec)
+        if given["masked"] and self._mask_frames is None:
+            raise ValueError(missing_mask(self.obs_spec, self.action_spec))
+        chosen = {name: value for name, value in given.items() if value is not None}
+        traits = replace(asked_traits.get(), **chosen)
+        if traits.recurrent not in (None, *CELLS):
+            raise ValueError(unknown_name("recurrent", str(traits.recurrent), CELLS))
+        whole_number("recurrent_size", traits.recurrent_size, at_least=1)
+        self._traits = replace(traits, masked=traits.masked and self._mask_frames is not None)
+        self._critic_view = None
+
+    def _decide(
+        self, obs: Tree, state: Tensor | None, rng: np.random.Generator | None
+    ) -> tuple[Tree, Any, Any]:
+        """One step, all in tensors: the action, the raw one if it explores, and the next state."""
+        seen = obs
+        if state is not None:
+            assert isinstance(self.encoder, Recurrent)
+            features, state = self.encoder.step(self.obs_normalizers(obs), state)
+            seen = Context(obs=obs, features=features)
+        action, raw_action = (self(seen), None) if rng is None else self.sample_actions(seen, rng)
+        return self._made_legal(action, obs), raw_action, state
+
+    def _made_legal(self, action: Tree, obs: Tree) -> Tree:
+        """A user's own way of choosing may know nothing of masks."""
+        legal = None if is_ours(type(self)) else self.legal_actions(obs)
+        return action if legal is None else made_legal(action, legal, self.action_spec)
+
+    def _explore_legally(self, obs: Tree, rng: np.random.Generator) -> tuple[Any, Array]:
+        action, raw_action = self.explore(obs, rng)
+        if self._traits.masked and not is_ours(type(self)):
+            action = tree.map_leaves(lambda leaf: to_tensor(leaf, self.device), action)
+            action = self._to_host(self._made_legal(action, self.to_tensors(obs)))
+        return action, raw_action
+
+    def _refuse_if_recurrent(self) -> None:
+        if self._traits.recurrent and self._state_size:
+            raise TypeError(
+                "This policy is recurrent, so it needs its state. Begin with state = "
+                "policy.initial_state(num_envs), and then use: "
+                "actions, state = policy.step(obs, state, starts)"
+            )
 
     def _checked(self, obs: Tree) -> Tree:
         spec = tree.leaves(self._leaf_specs)[0]
@@ -243,17 +406,55 @@ class Policy(nn.Module, ABC):
                 raise ValueError(f"{name} holds NaN or an infinity. Give finite observations.")
         return obs
 
-    def _to_arrays(self, action: Tensor, raw_action: Tensor) -> tuple[Array, Array]:
+    def _to_arrays(self, action: Tree, raw_action: Tensor) -> tuple[Tree, Array]:
         return self._to_host(action), raw_action.cpu().numpy()
 
-    def _to_host(self, action: Tensor) -> Array:
-        assert isinstance(self.action_spec, Leaf)
-        array: Array = action.cpu().numpy().astype(self.action_spec.dtype)
-        if array.dtype.kind == "f" and np.isnan(array).any():
-            raise DivergedError(NAN_ACTIONS)
-        if array.dtype == np.float64:  # whose bounds float32 may be unable to meet
-            np.clip(array, self.action_spec.low, self.action_spec.high, out=array)
-        return array
+    def _to_host(self, action: Tree) -> Tree:
+        return tree.map_leaves(_action_array, self._action_specs, action)
+
+
+def _action_array(spec: Leaf, action: Tensor) -> Array:
+    array: Array = action.cpu().numpy().astype(spec.dtype)
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise DivergedError(NAN_ACTIONS)
+    if array.dtype == np.float64:  # whose bounds float32 may be unable to meet
+        np.clip(array, spec.low, spec.high, out=array)
+    return array
+
+
+def _cleared(state: Any, starts: Any, shape: tuple[int, int]) -> Array:
+    """A checked copy of `state`, with zeros in the rows that start an episode."""
+    cleared = np.array(state, np.float32)
+    if cleared.shape != shape or not np.isfinite(cleared).all():
+        raise ValueError(
+            f"state must be finite and of shape {shape}, but its shape is {cleared.shape}. Begin "
+            f"with policy.initial_state({shape[0]}), and then pass on what step returns."
+        )
+    if starts is not None:
+        flags = np.asarray(starts)
+        if flags.shape != shape[:1] or not np.isin(flags, (0, 1)).all():
+            raise ValueError(
+                f"starts must hold True or False for each of {shape[0]} observations, "
+                f"but it is {starts!r}."
+            )
+        cleared[flags.astype(np.bool_)] = 0
+    return cleared
+
+
+def missing_mask(obs_spec: Spec, action_spec: Spec) -> str:
+    """Why a policy for these specs cannot be masked."""
+    if not (width := sum(discrete_sizes(action_spec))):
+        return f"A mask needs discrete actions, but these are {action_spec}. Leave masked out."
+    parts = leaf_specs(obs_spec)
+    found = f"is {parts[MASK]}" if isinstance(parts, dict) and MASK in parts else "is missing"
+    return (
+        f'obs["{MASK}"] {found}, but {action_spec} needs one of shape ({width},), with an entry '
+        "for each value of each discrete part. Give such a mask, or set masked=False."
+    )
+
+
+def has_own_explore(policy: Policy) -> bool:
+    return getattr(policy.explore, "__func__", None) is not Policy.explore
 
 
 def head_of(policy: Policy) -> Any:

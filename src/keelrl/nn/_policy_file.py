@@ -81,6 +81,7 @@ def save_policy(policy: Policy, path: Path) -> None:
         "layers": layers_of(policy),
         "attributes": save_attributes(policy),
         "preprocessing": asdict(policy._preprocessing),
+        "traits": policy._traits.to_json(),
     }
     with _storage.explaining_write_failures(path):
         path.parent.mkdir(parents=True, exist_ok=True)

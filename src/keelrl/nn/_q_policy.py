@@ -13,6 +13,7 @@ from keelrl.nn._actions import CategoricalHead
 from keelrl.nn._dial import Dial
 from keelrl.nn._encoders import Network
 from keelrl.nn._global_state import seeded
+from keelrl.nn._masks import ruled_out
 from keelrl.nn._mlp import MLP
 from keelrl.nn._policy import Policy
 from keelrl.specs import Discrete
@@ -33,7 +34,12 @@ class QPolicy(Policy):
         dueling: Learn the state's value apart from each action's advantage.
         epsilon: The probability of a random action. The attribute can be set at any time.
         norm: Normalization inside the MLP: "layer" or "batch_renorm". See `MLP`.
+        masked: Take only the actions that `obs["action_mask"]` allows.
+        recurrent: "gru" or "lstm", for a memory. Act with `step`.
+        recurrent_size: The width of that memory.
     """
+
+    _masked_methods = ("q_values",)
 
     def __init__(
         self,
@@ -48,8 +54,12 @@ class QPolicy(Policy):
         dueling: bool = False,
         epsilon: float = 0.1,
         norm: str | None = None,
+        masked: bool | None = None,
+        recurrent: str | None = None,
+        recurrent_size: int | None = None,
     ) -> None:
-        super().__init__(obs_spec, action_spec, hidden, activation, normalize_obs)
+        traits: Any = {"masked": masked, "recurrent": recurrent, "recurrent_size": recurrent_size}
+        super().__init__(obs_spec, action_spec, hidden, activation, normalize_obs, **traits)
         if not isinstance(self.action_spec, Discrete):
             raise TypeError(
                 f"Q-learning, as in dqn and pqn, needs Discrete actions, but the action space is "
@@ -77,7 +87,10 @@ class QPolicy(Policy):
         self._epsilon.set(value)
 
     def q_values(self, obs: Tree) -> Tensor:
-        """`[batch, actions]`. Dueling gives `V + A - mean(A)`, equation 9 of arXiv:1511.06581."""
+        """`[batch, actions]`. Dueling gives `V + A - mean(A)`, equation 9 of arXiv:1511.06581.
+
+        With a mask, an illegal action has the lowest float as its value, also in a subclass.
+        """
         for_actions, for_state = self.features_of(obs)
         values: Tensor = self.action_values(for_actions)
         if self.state_value is not None:
@@ -94,6 +107,9 @@ class QPolicy(Policy):
     def sample_actions(self, obs: Tree, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         best, count = self.q_values(obs).argmax(-1), self.head.width
         explores = noise_like(best, rng, "random") < self._epsilon.tensor
-        at_random = (noise_like(best, rng, "random") * count).long().clamp(max=count - 1)
+        if (legal := self.legal_actions(obs)) is None:
+            at_random = (noise_like(best, rng, "random") * count).long().clamp(max=count - 1)
+        else:
+            at_random = ruled_out(noise_like(legal.float(), rng, "random"), legal).argmax(-1)
         choice = torch.where(explores, at_random, best)
         return self.head.to_env(choice), choice

@@ -37,8 +37,8 @@ def refuse_recurrence(encoder: nn.Module, obs: Tree) -> None:
     problem = (
         f"The network's {type(layer).__name__}{name and f' ({name})'} is recurrent, but gets no "
         "sequence of one environment's steps: the rows of a batch are unrelated observations, and "
-        "it would mix them or remember nothing. Remove it, or stack observations with "
-        "gymnasium.wrappers.FrameStackObservation and run it along that axis (batch_first=True)."
+        "it would mix them or remember nothing. Remove it and set recurrent to 'gru' or 'lstm', or "
+        "set frame_stack and run it along that axis (batch_first=True)."
     )
     owner = type(encoder)
     if not is_ours(owner) and not owner.__module__.startswith("torch."):

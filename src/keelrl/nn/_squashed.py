@@ -35,6 +35,8 @@ class SquashedActor(Policy):
             sampling before the tanh, as in SAC. With a number, it explores by adding Gaussian noise
             of that size after the tanh, as in TD3.
         norm: Normalization inside the MLP: "layer" or "batch_renorm". See `MLP`.
+        recurrent: "gru" or "lstm", for a memory. Act with `step`.
+        recurrent_size: The width of that memory.
     """
 
     def __init__(
@@ -49,8 +51,11 @@ class SquashedActor(Policy):
         seed: int | None = None,
         noise: float | None = None,
         norm: str | None = None,
+        recurrent: str | None = None,
+        recurrent_size: int | None = None,
     ) -> None:
-        super().__init__(obs_spec, action_spec, hidden, activation, normalize_obs)
+        traits: Any = {"recurrent": recurrent, "recurrent_size": recurrent_size}
+        super().__init__(obs_spec, action_spec, hidden, activation, normalize_obs, **traits)
         spec = self.action_spec
         head = BoxScale(spec) if isinstance(spec, Box) and spec.dtype.kind == "f" else None
         if head is None or not head.is_bounded:

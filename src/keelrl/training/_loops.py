@@ -99,7 +99,7 @@ def off_policy_runs(
         for _ in range(config._updates_by(collector.steps) - earned_before):
             if priorities:
                 priorities.beta = config._beta_at(share_done)
-            batch = buffer.sample(config.batch_size)
+            batch = algorithm.draw_batch(buffer)
             results |= algorithm.update(batch, progress=share_done)
             td_error = results.pop("td_error", None)
             if priorities:
@@ -125,7 +125,7 @@ def offline_loop(algorithm: BatchAlgorithm, dataset: Dataset, *, steps: int) -> 
     if not algorithm.updates:
         fit_normalizers(algorithm.policy, dataset)
     while algorithm.updates < steps:
-        batch = dataset.sample(algorithm.config.batch_size)
+        batch = algorithm.draw_batch(dataset)
         results = algorithm.update(batch, progress=algorithm.updates / steps)
         td_error = results.pop("td_error", None)
         metrics = algorithm._updater.report(results)

@@ -62,7 +62,8 @@ def load_policy(
             f"{file} holds no policy that this keelrl knows. Give a run's folder."
         )
     network = network_again(network, state["own_network"] and (state.get("network") or True), file)
-    with nn.opening_stored(), nn.seeded(0):
+    traits = nn.Traits.from_json(state.get("traits", {}))
+    with nn.opening_stored(), nn.seeded(0), nn.asking_for(traits):
         if isinstance(network, torch.nn.Module):
             network = copy.deepcopy(network)
         policy = _built(state, network, algorithm, file)
@@ -80,7 +81,8 @@ def _built(state: dict[str, Any], network: Network | None, algorithm: Any, file:
         kind = AlgorithmSource.stored(
             state["algorithm_name"], state["algorithm"], algorithm, file
         ).kind
-        settings = {k: v for k, v in state["settings"].items() if k in settings_of(kind.Config)}
+        stored = {"masked": False, **state["settings"]}  # as before there were masks
+        settings = {k: v for k, v in stored.items() if k in settings_of(kind.Config)}
         policy = kind(*specs, kind.Config(**settings), network=network, seed=state["seed"]).policy
     elif state["kind"] == "class":
         maker = state["class"] and load_object(state["class"], "policy")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -35,14 +35,19 @@ from keelrl.nn import (
     Network,
     Policy,
     QPolicy,
+    Traits,
+    asked_traits,
+    asking_for,
+    has_own_explore,
     keep_heap,
+    missing_mask,
     require_fit,
     resolve_device,
     seeded,
     usual_defaults,
     usual_modes,
 )
-from keelrl.specs import as_spec
+from keelrl.specs import as_spec, mask_frames
 
 PolicyT = TypeVar("PolicyT", bound=Policy)
 
@@ -126,7 +131,7 @@ class Algorithm:
         self.obs_spec, self.action_spec = as_spec(obs_spec), as_spec(action_spec)
         self.device = resolve_device(device)
         self.rng = np.random.default_rng(derive_seed(seed, "updates"))
-        with seeded(derive_seed(seed, "critics"), self.device):
+        with seeded(derive_seed(seed, "critics"), self.device), asking_for(self._traits_to_ask()):
             self._updater = Updater(self, seed, network)
             self.build()
             self._finish_building()
@@ -265,6 +270,17 @@ class Algorithm:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.obs_spec}, {self.action_spec}, {self.config})"
 
+    def _traits_to_ask(self) -> Traits:
+        config = self.config
+        if config.masked and mask_frames(self.obs_spec, self.action_spec) is None:
+            raise ValueError(missing_mask(self.obs_spec, self.action_spec))
+        return replace(
+            asked_traits.get(),
+            masked=config.masked is not False,
+            recurrent=config.recurrent,
+            recurrent_size=config.recurrent_size,
+        )
+
     def _after_step(self) -> None:
         """A base class's own part of each gradient step."""
 
@@ -332,6 +348,12 @@ class Algorithm:
         if self._updater.network is not None and not policy._has_own_network:
             problem = "A network was given, but the policy that build made does not use it."
             raise ValueError(located(self.build, f"{problem} Make it with self.make_policy."))
+        if self.config.recurrent and (not policy._state_size or has_own_explore(policy)):
+            problem = (
+                f"recurrent is set, but a {type(policy).__name__} cannot have a memory. It needs "
+                "the encoder from build_encoder, and sample_actions in place of its own explore."
+            )
+            raise ValueError(located(type(policy), problem))
         if not isinstance(policy, QPolicy) and self.exploration_rate(0.0) is not None:
             problem = "exploration_rate is for a QPolicy. For another, override set_exploration."
             raise TypeError(located(self.exploration_rate, problem))

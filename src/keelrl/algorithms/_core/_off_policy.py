@@ -14,7 +14,7 @@ from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
 from keelrl.nn import Policy, QPolicy, SquashedActor, to_tensor
 from keelrl.records import Batch
 from keelrl.replay import Prioritized, ReplayBuffer
-from keelrl.specs import Box, Discrete
+from keelrl.specs import Box, Discrete, Leaf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +55,17 @@ class OffPolicyConfig(BatchConfig):
 
 class BatchAlgorithm(Algorithm):
     """Learns from batches of transitions, whether of replay or of a dataset."""
+
+    def draw_batch(self, source: Any) -> Batch:
+        """Draw a batch for `update` from a `ReplayBuffer` or a `Dataset`.
+
+        For a recurrent policy it is made of sequences, and its observations are in a `Context`.
+        """
+        config = self.config
+        if not self.policy._state_size:
+            return source.sample(config.batch_size)  # type: ignore[no-any-return]
+        length = min(config.sequence_length, config.batch_size)
+        return source._sample_windows(config.batch_size, length, config.burn_in)  # type: ignore[no-any-return]
 
     def update(self, batch: Batch, *, progress: float = 0.0) -> dict[str, Tensor]:
         """Call `learn` once, on `batch` as tensors.
@@ -114,11 +125,14 @@ class OffPolicyAlgorithm(BatchAlgorithm):
 def as_tensors(batch: Batch, policy: Policy) -> Batch:
     """On the policy's device, in the dtypes that networks take. Memory may be shared."""
     device = policy.device
-    action_dtype = torch.float32 if isinstance(policy.action_spec, Box) else torch.int64
+
+    def as_action(spec: Leaf, leaf: Any) -> Tensor:
+        return to_tensor(leaf, device).to(torch.float32 if isinstance(spec, Box) else torch.int64)
+
     others = ("reward", "discount", "terminated", "steps", "weight", "id", "extras")
     return Batch(
         obs=policy.to_tensors(batch.obs),
-        action=to_tensor(batch.action, device).to(action_dtype),
+        action=tree.map_leaves(as_action, policy._action_specs, batch.action),
         next_obs=policy.to_tensors(batch.next_obs),
         **tree.map_leaves(
             lambda leaf: None if leaf is None else to_tensor(leaf, device),

@@ -32,5 +32,7 @@ class OfflineAlgorithm(BatchAlgorithm):
         return self.make_policy(ActorCritic)
 
     def _after_step(self) -> None:
-        if isinstance(head := getattr(self.policy, "head", None), GaussianHead):
-            head.log_std.detach().clamp_(min=_LEAST_LOG_STD)
+        head = getattr(self.policy, "head", None)
+        for part in getattr(head, "parts", [head]):
+            if isinstance(part, GaussianHead):
+                part.log_std.detach().clamp_(min=_LEAST_LOG_STD)

@@ -1,7 +1,7 @@
 """The base of algorithms that learn from each fresh rollout, and then drop it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from keelrl._capture import refuse
 from keelrl._support import located, setting, whole_number
 from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
 from keelrl.algorithms._core._estimator import Estimator
-from keelrl.algorithms._core._samples import count_of, shuffled
+from keelrl.algorithms._core._samples import count_of, shuffled, shuffled_sequences, step_id_in
 from keelrl.nn import DEFAULT_LOG_STD, OPTIMIZERS, ActorCritic, Normalizer, Policy, to_tensor
-from keelrl.records import Array, Rollout, Samples
+from keelrl.records import Array, Context, Rollout, Samples
 from keelrl.returns import gae, running_sums
 
 
@@ -27,6 +27,9 @@ class OnPolicyConfig(AlgorithmConfig):
     value_coef: float = setting(0.5, "the weight of the critic's loss", at_least=0)
     normalize_reward: bool = setting(True, "scale rewards so that returns are of size one")
     normalize_advantage: bool = setting(True, "standardize the advantages of each rollout")
+    central_critic: bool = setting(
+        False, "with several agents, let the critic see env.state(), or all their observations"
+    )
     log_std: float = setting(
         DEFAULT_LOG_STD,
         "the initial log standard deviation of continuous actions",
@@ -67,6 +70,8 @@ class OnPolicyAlgorithm(Algorithm):
             raise TypeError("update takes a rollout, as from Collector.collect.")
         updater = self._updater
         updater.anneal(progress)
+        if rollout.context or self.policy._traits.recurrent:
+            rollout = _in_context(rollout, self.policy, updater.count)
         updater.unseen_obs = rollout.obs
         with updater.watching():
             tensors = _as_tensors(rollout, self.policy)
@@ -125,6 +130,8 @@ class OnPolicyAlgorithm(Algorithm):
     ) -> dict[str, Any]:
         """Call your `learn_minibatch` on shuffled minibatches, and return its last results.
 
+        For a recurrent policy, it shuffles sequences of up to `config.sequence_length` steps.
+
         Args:
             samples: A `Samples`, or any dataclass or dict of tensors with one row a transition.
             epochs: The passes over the samples.
@@ -139,11 +146,19 @@ class OnPolicyAlgorithm(Algorithm):
             problem = "fit calls learn_minibatch(self, batch) for each gradient step. Write one."
             raise TypeError(located(type(self), problem))
         epochs = whole_number("epochs", epochs, at_least=1)
-        if minibatch_size is None or count <= minibatch_size:
+        size = count if minibatch_size is None else min(minibatch_size, count)
+        config, device = self.config, self.policy.device
+        if self.policy._traits.recurrent and (step_id := step_id_in(samples)) is not None:
+            size = whole_number("minibatch_size", size, at_least=1)
+            length = min(config.sequence_length, config.rollout_steps, size)
+            passes = shuffled_sequences(step_id, length, size, epochs, updater.rng)
+        elif size == count:
             return updater.take_steps(epochs, samples)
-        size = whole_number("minibatch_size", minibatch_size, at_least=1)
+        else:
+            size = whole_number("minibatch_size", size, at_least=1)
+            passes = shuffled(count, size, epochs, updater.rng, device)
         results: dict[str, Any] = {}
-        for minibatches in shuffled(count, size, epochs, updater.rng, self.policy.device):
+        for minibatches in passes:
             results |= updater.take_steps(len(minibatches), samples, minibatches)
         return results
 
@@ -169,13 +184,32 @@ class OnPolicyAlgorithm(Algorithm):
         return math.hypot(float(statistics.mean), float(statistics.std))
 
 
+def _in_context(rollout: Rollout, policy: Policy, updates: int) -> Rollout:
+    obs, next_obs = rollout.context.copy(), rollout.next_context
+    if policy._state_size:
+        if "state" not in obs:
+            raise ValueError("The rollout holds no recurrent state. Collect it with this policy.")
+        # Down each environment in turn, with a gap after each ending and between rollouts.
+        gaps = rollout.terminated | rollout.truncated
+        gaps[-1] = True
+        strides = (1 + gaps).T.ravel()
+        ids = np.cumsum(strides) - strides + 2 * gaps.size * updates
+        obs["step_id"] = ids.reshape(gaps.T.shape).T
+    return replace(
+        rollout,
+        obs=Context(obs, obs=rollout.obs),
+        next_obs=Context(next_obs, obs=rollout.next_obs),
+    )
+
+
 def _as_tensors(rollout: Rollout, policy: Policy) -> Rollout:
     """A copy, since the collector writes over its arrays."""
     obs, next_obs = (policy.to_tensors(part) for part in (rollout.obs, rollout.next_obs))
-    others = ("action", "raw_action", "reward", "terminated", "truncated")
+    others = ("raw_action", "reward", "terminated", "truncated")
     device = policy.device
     fields = {name: to_tensor(getattr(rollout, name), device) for name in others}
-    fields |= {"obs": obs, "next_obs": next_obs}
+    action = tree.map_leaves(lambda leaf: to_tensor(leaf, device), rollout.action)
+    fields |= {"obs": obs, "action": action, "next_obs": next_obs}
     if device.type == "cpu":
         fields = tree.map_leaves(torch.clone, fields)
     return Rollout(**fields)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
+from keelrl.records import Context
 from keelrl.tree import Tree
 
 _MOST_ROWS_SHUFFLED = 2**22  # at once, over several epochs
@@ -16,7 +17,10 @@ _MOST_ROWS_SHUFFLED = 2**22  # at once, over several epochs
 
 @dataclass(slots=True)
 class Minibatches:
-    """The rows of minibatches of one size. All is in tensors, so that taking one is captured."""
+    """The rows of minibatches of one size. All is in tensors, so that taking one is captured.
+
+    `rows` is `[minibatch, row]`, or for sequences `[minibatch, time, sequence]`.
+    """
 
     rows: Tensor
     taken: Tensor
@@ -29,9 +33,11 @@ class Minibatches:
         self.taken += 1
 
         def select(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor.index_select(0, rows)
+            return None if tensor is None else tensor.index_select(0, rows.flatten())
 
         parts = tree.map_leaves(select, _as_tree(samples))
+        for context in _with_step_ids(parts) if rows.ndim == 2 else ():
+            context["step_id"] = context.step_id.view(rows.shape)
         return parts if isinstance(samples, (dict, tuple)) else replace(samples, **parts)
 
 
@@ -65,6 +71,31 @@ def shuffled(
             if len(rows):
                 table = torch.from_numpy(rows.reshape(-1, width)).to(device)
                 yield Minibatches(table, table.new_zeros(1))
+
+
+def shuffled_sequences(
+    step_id: Tensor, length: int, size: int, epochs: int, rng: np.random.Generator
+) -> Iterator[Minibatches]:
+    """The same for runs of `length` steps. The last overlaps another, to need no padding."""
+    order, count = step_id.argsort(), len(step_id)
+    firsts = torch.arange(0, count, length).clamp(max=count - length)
+    sequences = order[(firsts[:, None] + torch.arange(length)).to(order.device)]
+    together = len(sequences) if size == count else size // length
+    for each in shuffled(len(sequences), together, epochs, rng, order.device):
+        yield Minibatches(sequences[each.rows].transpose(1, 2).contiguous(), each.taken)
+
+
+def step_id_in(samples: Any) -> Tensor | None:
+    return next((context.step_id for context in _with_step_ids(_as_tree(samples))), None)
+
+
+def _with_step_ids(parts: Tree) -> Iterator[Context]:
+    if isinstance(parts, Context):
+        if "step_id" in parts:
+            yield parts
+    elif isinstance(parts, (dict, tuple)):
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _with_step_ids(part)
 
 
 def _as_tree(samples: Any) -> Tree:
