@@ -35,8 +35,12 @@ class Env(ABC):
         obs_spec: The spec of one environment's observation.
         action_spec: The spec of one environment's action.
         num_envs: The number of environments, which is the leading axis of every value.
+        agents: For a PettingZoo environment, the names of its agents, in the order of
+            `possible_agents`. None for a single agent.
     """
 
+    agents: tuple[str, ...] | None = None
+    _is_turn_based = False
     _name: str | None = None  # the id or `file.py:name` that it was made from
     _inner: Env | None = None  # the batch that this one wraps
     _vector_env: Any = None  # Gymnasium's, with its wrappers, if that is what this one runs
@@ -213,6 +217,10 @@ class Env(ABC):
         """
         return [None] * self.num_envs
 
+    def _offered_mask(self) -> str | None:
+        """After a reset: where the environments offer an action mask that the observations lack."""
+        return self._inner._offered_mask() if self._inner else None
+
     def _close(self) -> None:  # noqa: B027
         pass
 
@@ -284,10 +292,17 @@ def calls_lost(names: Iterable[str]) -> str:
     return listed and f" Its new environments have lost the earlier calls of {listed}: repeat them."
 
 
+def _are_finite(values: Tree) -> bool:
+    if type(values) is not np.ndarray and isinstance(values, (dict, tuple)):
+        return all(map(_are_finite, values.values() if isinstance(values, dict) else values))
+    return bool(values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size)
+
+
 def _first_non_finite(values: Tree, name: str) -> tuple[str, int, str] | None:
     """The field, the environment and the value of the first NaN or infinity, if there is one."""
-    is_plain = type(values) is np.ndarray  # then a generator would cost more than the check
-    for leaf_name, leaf in [(name, values)] if is_plain else tree.named_leaves(values, name):
+    if _are_finite(values):  # naming the leaves would cost more than the check
+        return None
+    for leaf_name, leaf in tree.named_leaves(values, name):
         if leaf.dtype.kind == "f" and np.count_nonzero(finite := np.isfinite(leaf)) < leaf.size:
             index = tuple(np.argwhere(~finite)[0])
             return leaf_name, int(index[0]), "NaN" if np.isnan(leaf[index]) else str(leaf[index])

@@ -8,13 +8,15 @@ from typing import Any
 import gymnasium
 
 from keelrl._support import FOR_ENV_ARGUMENTS
+from keelrl.envs._adapter import close_if_able, unwrapped
+from keelrl.envs._adapting import Adaptation
 from keelrl.envs._atari import AtariEnv, Game
 from keelrl.envs._base import Env
 from keelrl.envs._classic import CLASSIC
 from keelrl.envs._compiled import CompiledEnv
 from keelrl.envs._dynamics import Dynamics
 from keelrl.envs._key_watch import KeyWatch
-from keelrl.envs._serial import SerialEnv, close_if_able, unwrapped
+from keelrl.envs._serial import SerialEnv
 from keelrl.envs._single import SingleEnv
 from keelrl.envs._vector.adapter import VectorAdapter
 
@@ -25,6 +27,7 @@ def build_batch(
     count: int,
     backend: str,
     info_keys: Sequence[str],
+    adaptation: Adaptation,
     *,
     is_shard: bool = False,
 ) -> Env:
@@ -64,8 +67,11 @@ def build_batch(
             )
         else:
             others = _make_more(factory, first, count - 1, on_failure) if factory else []
-            is_single = not others and not info_keys and SingleEnv.suits(first)
-            env = SingleEnv(first) if is_single else SerialEnv([first, *others], info_keys)
+            envs = [adaptation.apply(each, info_keys) for each in (first, *others)]
+            is_single = not others and not info_keys and SingleEnv.suits(envs[0])
+            env = SingleEnv(envs[0]) if is_single else SerialEnv(envs, info_keys)
+        if env.agents is None:
+            adaptation.check_batch(env)
         if info_keys and env is not first and not isinstance(env, AtariEnv):  # which knows its keys
             env._key_watch = KeyWatch(info_keys, env.num_envs)
         if num_envs not in (None, env.num_envs):

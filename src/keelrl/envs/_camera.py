@@ -13,12 +13,16 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
 from keelrl._support import missing, variables_set
+from keelrl.envs._adapter import close_if_able, unwrapped, without_adapters
+from keelrl.envs._adapting import Adaptation
 from keelrl.envs._atari import AtariEnv, ColourTwin
 from keelrl.envs._base import Env
 from keelrl.envs._ids import Registered
-from keelrl.envs._serial import SerialEnv, close_if_able, unwrapped
+from keelrl.envs._pettingzoo import TurnBasedGame
+from keelrl.envs._serial import SerialEnv
 from keelrl.errors import EnvError
-from keelrl.records import Array
+from keelrl.records import Array, Step
+from keelrl.tree import Tree
 
 _MODE = "rgb_array"
 _USUAL_RATE = 30
@@ -33,7 +37,9 @@ class Camera:
 
 
 @contextmanager
-def filming(batch: AbstractContextManager[Env], factory: Any) -> Iterator[Camera]:
+def filming(
+    batch: AbstractContextManager[Env], factory: Any, adaptation: Adaptation
+) -> Iterator[Camera]:
     """Film a `batch` of one. Its `factory`, if it has one, can make it anew with a render mode."""
     with ExitStack() as stack:
         env = stack.enter_context(batch)
@@ -41,33 +47,36 @@ def filming(batch: AbstractContextManager[Env], factory: Any) -> Iterator[Camera
             twin = stack.enter_context(closing(ColourTwin(env)))
             yield Camera(twin, twin.frame, twin.frames_a_second)
             return
-        single: Any = env._envs[0] if isinstance(env, SerialEnv) else None
+        single: Any = without_adapters(env._envs[0]) if isinstance(env, SerialEnv) else None
         metadata = getattr(single, "metadata", {})
         if getattr(single, "render_mode", None) != _MODE:
             if _MODE not in metadata.get("render_modes", ()):
                 raise ValueError(
-                    "The environment draws no pictures. A video needs a single Gymnasium "
-                    f"environment with {_MODE!r} in its metadata['render_modes']."
+                    "The environment draws no pictures. A video needs a single Gymnasium or "
+                    f"PettingZoo environment with {_MODE!r} in its metadata['render_modes']."
                 )
-            if factory is not None and _takes_render_mode(factory):
+            if factory is not None and _takes_render_mode(factory, env):
                 stack.close()
                 single = factory(render_mode=_MODE)
                 stack.callback(close_if_able, single)
             if getattr(single, "render_mode", None) != _MODE:
                 unwrapped(single).render_mode = _MODE  # most read it only when they draw
         _follow_the_body(unwrapped(single))
-        drawn = _Drawn(single)
+        drawn = _Drawn(adaptation.apply(single))
         yield Camera(drawn, drawn.frame, metadata.get("render_fps") or _USUAL_RATE)
 
 
-def _takes_render_mode(factory: Callable[..., Any]) -> bool:
+def _takes_render_mode(factory: Callable[..., Any], made: Env) -> bool:
     if isinstance(factory, Registered):
         creator: Any = gymnasium.spec(factory.env_id).entry_point
         factory = load_env_creator(creator) if isinstance(creator, str) else creator
     try:
-        return "render_mode" in inspect.signature(factory).parameters
+        parameters = inspect.signature(factory).parameters
     except (TypeError, ValueError):  # native code need not say
         return False
+    # PettingZoo's factories pass on whatever keywords they get.
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return "render_mode" in parameters or (takes_any and made.agents is not None)
 
 
 class _Drawn(SerialEnv):
@@ -76,14 +85,30 @@ class _Drawn(SerialEnv):
     def __init__(self, single: Any) -> None:
         super().__init__([single], ())
         self._ending: Array | None = None
+        if isinstance(self._game, TurnBasedGame):
+            self._game.before_retiring = self._draw_ending
 
     def frame(self) -> Array:
         return _render(self._envs[0]) if self._ending is None else self._ending
 
+    def _reset_all(self, seeds: list[int] | None) -> Tree:
+        obs, self._ending = super()._reset_all(seeds), None
+        return obs
+
+    def _step_all(self, actions: Tree) -> Step:
+        self._ending = None
+        step = super()._step_all(actions)
+        if not (step.terminated[0] or step.truncated[0]):
+            self._ending = None
+        return step
+
     def _reset_one(self, index: int, obs: Array, **seed: int) -> None:
-        if self._steps_taken:
-            self._ending = _render(self._envs[0])
+        self._draw_ending()
         super()._reset_one(index, obs, **seed)
+
+    def _draw_ending(self) -> None:
+        if self._steps_taken and self._ending is None:
+            self._ending = _render(self._envs[0])
 
 
 def _follow_the_body(env: Any) -> None:

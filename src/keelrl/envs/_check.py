@@ -6,7 +6,7 @@ import random
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,14 +15,15 @@ from gymnasium.vector import AutoresetMode
 
 from keelrl import tree
 from keelrl._support import whole_number
+from keelrl.envs._adapter import without_adapters
 from keelrl.envs._base import Env, EnvWarning
-from keelrl.envs._play import SEED, Play, play
+from keelrl.envs._play import SEED, Play, agent_specs, play
 from keelrl.envs._serial import SerialEnv
 from keelrl.envs._source import EnvSource
 from keelrl.envs._statistics import frozen_statistics, pooled_statistics, read_statistics
 from keelrl.envs._tensors import are_equal, copied
 from keelrl.errors import EnvError
-from keelrl.specs import Box, leaf_specs
+from keelrl.specs import MASK, Box, discrete_sizes, leaf_specs, mask_frames
 
 _HARMLESS_UNTIL_WARNED = ("undeclared mode", "wrapped final obs")
 _STEPS_OF_TWO_COPIES = 100
@@ -55,6 +56,7 @@ def check_env(env: Any, *, steps: int = 1000, info_keys: Sequence[str] = ()) -> 
     It plays random actions twice from the same seed. It checks what `reset` and `step` return,
     the shapes, dtypes and bounds, that nothing is NaN, that each episode's last observation
     arrives, that both plays give the same results, and that two copies share no state.
+    It obeys an action mask, and takes PettingZoo's environments too.
     `keelrl check` does the same, and also notes what is allowed but often a mistake.
 
     Args:
@@ -73,14 +75,37 @@ def check_env(env: Any, *, steps: int = 1000, info_keys: Sequence[str] = ()) -> 
 def examine_env(env: Any, *, steps: int, info_keys: Sequence[str]) -> Findings:
     """All that `check_env` finds, with the notes."""
     steps = whole_number("steps", steps, at_least=1)
-    source, found = EnvSource.of(env), Findings()
+    source, found = EnvSource.of(env).adapted(state=True), Findings()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", EnvWarning)  # they are listed instead
-        with source.open(info_keys=info_keys) as batch:
+        with ExitStack() as opened:
+            try:
+                batch = opened.enter_context(source.open(info_keys=info_keys))
+                if _is_mask_outside(batch, found):
+                    opened.close()
+                    source = source.adapted(masked=True)
+                    batch = opened.enter_context(source.open(info_keys=info_keys))
+            except EnvError as error:  # a game is tried out as it is opened
+                found.problems["fault"] = str(error)
+                return found
             first = _examine_batch(batch, steps, found)
         if first and isinstance(batch, SerialEnv) and not (source.is_live or found.problems):
             _examine_two_copies(source, first, found)
     return found
+
+
+def _is_mask_outside(batch: Env, found: Findings) -> bool:
+    """Whether it must be opened anew, with its mask in the observation, to play legal moves."""
+    if not (isinstance(batch, SerialEnv) and discrete_sizes(batch.action_spec)):
+        return False
+    with _held_still(batch):
+        batch.reset(seed=SEED)
+    if offer := batch._offered_mask():
+        found.notes["mask"] = (
+            f"There is an action mask in {offer}, which these plays obeyed. To train with it, "
+            "pass masked=True or --masked."
+        )
+    return offer is not None
 
 
 def _examine_batch(batch: Env, steps: int, found: Findings) -> Play | None:
@@ -92,13 +117,18 @@ def _examine_batch(batch: Env, steps: int, found: Findings) -> Play | None:
             second = play(batch, steps, found.problems)
             batch._end_key_watch()
             if where := first.departure_of(second):
+                seeding = (
+                    "Call super().reset(seed=seed), draw all randomness from self.np_random"
+                    if batch.agents is None
+                    else "Draw all randomness from a generator that reset makes from its seed"
+                )
                 found.problems["seed"] = (
-                    f"The same seed and actions gave different results at {where}. Call "
-                    "super().reset(seed=seed), draw all randomness from self.np_random, and let "
-                    "reset clear everything that step changes."
+                    f"The same seed and actions gave different results at {where}. {seeding}, "
+                    "and let reset clear everything that step changes."
                 )
             _examine_arrays(batch, found)
         _note_what_was_played(batch, first, found.notes)
+        _note_agents_and_masks(batch, first, found.notes)
     except EnvError as error:
         found.problems["fault"] = str(error)
     for kind, message in batch._faults.items():
@@ -121,7 +151,7 @@ def _held_still(batch: Env) -> AbstractContextManager[None]:
 def _examine_arrays(batch: Env, found: Findings) -> None:
     if getattr(batch, "_device", None) is not None:
         found.notes["tensors"] = "The observations are tensors, which keelrl copies to NumPy."
-    if not any(batch._visit(_overwrites_observations, [None] * batch.num_envs)):
+    if batch.agents or not any(batch._visit(_overwrites_observations, [None] * batch.num_envs)):
         return
     message = "The environment overwrites an observation that it has already returned."
     if getattr(batch, "_mode", None) == AutoresetMode.SAME_STEP:
@@ -139,6 +169,7 @@ def _examine_arrays(batch: Env, found: Findings) -> None:
 def _overwrites_observations(env: Any, _: None) -> bool:
     """This runs where the environment is, since any batch would hide it by copying."""
     with suppress(Exception):  # it may take actions only in the form that its batch gives them
+        env = without_adapters(env)
         actions = copy.deepcopy(env.action_space)
         actions.seed(SEED)
         env.reset(seed=SEED)
@@ -182,9 +213,10 @@ def _global_generators() -> bytes:
 def _note_what_was_played(batch: Env, played: Play, notes: dict[str, str]) -> None:
     steps, lengths = len(played.digests) - 1, set(played.lengths)
     if not lengths:
+        limit = "one" if batch.agents else "gymnasium.wrappers.TimeLimit"
         notes["endless"] = (
             f"No episode ended in {steps:,} steps, so endings were not checked. Raise the steps. "
-            "If there is no time limit, add gymnasium.wrappers.TimeLimit: scores need episodes."
+            f"If there is no time limit, add {limit}: scores need episodes."
         )
     all_terminated = played.terminations == len(played.lengths) >= _FEW_EPISODES
     if all_terminated and len(lengths) == 1 and lengths != {1}:
@@ -199,3 +231,19 @@ def _note_what_was_played(batch: Env, played: Play, notes: dict[str, str]) -> No
     for name, spec in tree.named_leaves(leaf_specs(batch.action_spec), "action"):
         if isinstance(spec, Box) and not np.isfinite([spec.low, spec.high]).all():
             notes[name] = f"The space of {name} has no bounds, which SAC and TD3 need."
+
+
+def _note_agents_and_masks(batch: Env, played: Play, notes: dict[str, str]) -> None:
+    if idle := [name for name in batch.agents or () if name not in played.actors]:
+        notes["idle"] = (
+            f"These agents never had to act, so they would not learn: {', '.join(idle)}."
+        )
+    for name, (obs_spec, action_spec) in agent_specs(batch).items():
+        parts = leaf_specs(obs_spec)
+        if isinstance(parts, dict) and MASK in parts and mask_frames(obs_spec, action_spec) is None:
+            whose = "" if name is None else f" of agent {name!r}"
+            width = sum(discrete_sizes(action_spec))
+            notes["unfit mask"] = (
+                f"obs[{MASK!r}]{whose} does not fit the actions, so it is not obeyed. A mask has "
+                f"an entry for each value of each discrete action: {width} here."
+            )

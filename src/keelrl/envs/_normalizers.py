@@ -35,7 +35,7 @@ class Moments:
 def layers(env: Any) -> list[Any]:
     """An environment and its wrappers, innermost first."""
     found = [env]
-    while hasattr(inner := _own_attribute(found[0], "env"), "step"):
+    while hasattr(inner := _inside(found[0]), "step"):
         if any(inner is each for each in found):
             break
         found.insert(0, inner)
@@ -190,6 +190,12 @@ def _normalizers(env: Any) -> Iterator[_Normalizer]:
             for label, holder, key in places:
                 if all(hasattr(holder.get(key), part) for part in ("mean", "var", "count")):
                     yield _Normalizer(layer, label, kind, holder, key)
+
+
+def _inside(layer: Any) -> Any:
+    """PettingZoo's conversion to its parallel interface has a name of its own for what it wraps."""
+    inner = _own_attribute(layer, "env")
+    return _own_attribute(layer, "aec_env") if inner is None else inner
 
 
 def _own_attribute(layer: Any, name: str) -> Any:

@@ -1,7 +1,7 @@
 """A batch of ordinary Gymnasium environments, stepped one after another."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -9,12 +9,23 @@ import gymnasium
 import numpy as np
 
 from keelrl import tree
+from keelrl.envs._adapter import (
+    AdapterError,
+    attribute_of,
+    close_if_able,
+    specs_of,
+    unwrapped,
+    without_adapters,
+)
 from keelrl.envs._infos import FINAL_OBS_KEYS, batch_info
+from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._normalizers import layers
+from keelrl.envs._pettingzoo import JointEnv
+from keelrl.envs._rows import row_writer, rows_of
 from keelrl.envs._tensors import PythonEnv, are_equal, to_numpy
 from keelrl.errors import EnvError
 from keelrl.records import Step
-from keelrl.specs import Box, as_spec
+from keelrl.specs import MASK
 from keelrl.tree import Tree
 
 NUMBERS = {float, int, np.float32, np.float64}
@@ -33,12 +44,31 @@ class SerialEnv(PythonEnv):
         super().__init__(*specs[0], len(envs), outermost=envs[0])
         self._envs = envs
         self._info_keys = info_keys
-        # Of an observation that needs no casting, which would take longer than a simple step.
-        spec = self.obs_spec
-        self._exact_form = (spec.shape, spec.dtype) if isinstance(spec, Box) else None
+        self._write_obs = row_writer(self.obs_spec)
+        self._has_mask_in_info = False
+        self._game = next((each for each in layers(envs[0]) if isinstance(each, JointEnv)), None)
+        if self._game:
+            self.agents, self._is_turn_based = self._game.agents, self._game.is_turn_based
+            for index, env in enumerate(envs):
+                if (names := tuple(map(str, attribute_of(env, "possible_agents")))) != self.agents:
+                    raise ValueError(
+                        f"Environment {index} has the agents {names}, but environment 0 has "
+                        f"{self.agents}. A factory must list them in the same order every time."
+                    )
 
     def _describe(self) -> str:
-        return type(unwrapped(self._envs[0])).__name__
+        inner = unwrapped(self._envs[0])
+        name = getattr(inner, "metadata", {}).get("name") if self._game else None
+        return str(name or type(inner).__name__)
+
+    def _offered_mask(self) -> str | None:
+        if self._game:
+            return self._game.offered_mask()
+        if not lacks_mask(self.obs_spec, self.action_spec):
+            return None
+        if self._has_mask_in_info:
+            return IN_INFO
+        return IN_METHOD if mask_method(self._envs[0]) else None
 
     def _reset_all(self, seeds: list[int] | None) -> Tree:
         obs = self.obs_spec.zeros(self.num_envs)
@@ -47,16 +77,20 @@ class SerialEnv(PythonEnv):
         return obs
 
     def _step_all(self, actions: Tree) -> Step:
-        is_plain = type(actions) is np.ndarray
-        return self._gather(
-            env.step(actions[index] if is_plain else tree.take(actions, index))
-            for index, env in enumerate(self._envs)
-        )
+        return self._gather(self._results(actions))
+
+    def _results(self, actions: Tree) -> Iterator[Any]:
+        for index, action in enumerate(rows_of(actions, self.num_envs)):
+            try:
+                result = self._envs[index].step(action)
+            except AdapterError as error:
+                raise self._env_error(index, error) from error.__cause__
+            yield result
 
     def _gather(self, results: Iterable[Any]) -> Step:
         """Check and store each environment's result as it comes, and reset those that ended."""
         final_obs = self.obs_spec.zeros(self.num_envs)
-        outcomes = []
+        outcomes, write_obs = [], self._write_obs
         for index, result in enumerate(results):
             if not isinstance(result, tuple) or len(result) != 5:
                 raise self._env_error(
@@ -65,7 +99,8 @@ class SerialEnv(PythonEnv):
                     "`done` flag, set truncated for a time limit and terminated for any other end.",
                 )
             obs, reward, terminated, truncated, info = result
-            self._store_obs(index, final_obs, obs)
+            if not write_obs(final_obs, index, obs):
+                self._store_obs(index, final_obs, obs)
             if not (
                 type(reward) in NUMBERS and type(terminated) in FLAGS and type(truncated) in FLAGS
             ):
@@ -98,10 +133,10 @@ class SerialEnv(PythonEnv):
         found = []  # all first, so that a missing name changes no environment
         for index, env in enumerate(self._envs):
             try:
-                has_wrappers = hasattr(env, "get_wrapper_attr")
-                found.append(env.get_wrapper_attr(name) if has_wrappers else getattr(env, name))
+                found.append(attribute_of(env, name))
             except AttributeError as error:
-                if name in (known := {*dir(env), *dir(unwrapped(env))}):  # a property's own fault
+                known = {*dir(without_adapters(env)), *dir(unwrapped(env))}
+                if name in known:  # a property's own fault
                     raise
                 raise self._no_attribute(index, name, known) from error
         return [each(*args, **kwargs) if callable(each) else each for each in found]
@@ -117,6 +152,8 @@ class SerialEnv(PythonEnv):
     def _reset_one(self, index: int, obs: Tree, **seed: int) -> None:
         try:
             result = self._envs[index].reset(**seed)
+        except AdapterError as error:
+            raise self._env_error(index, error) from error.__cause__
         except TypeError as error:
             if _reset_accepts(self._envs[index], seed):
                 raise
@@ -124,13 +161,12 @@ class SerialEnv(PythonEnv):
             raise self._env_error(index, f"{error}. {remedy}") from error
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise self._env_error(index, "reset must return (obs, info), where info may be {}.")
+        self._has_mask_in_info = result[1].get(MASK) is not None
         self._store_obs(index, obs, result[0])
 
     def _store_obs(self, index: int, batch: Tree, obs: Tree) -> None:
-        if type(obs) is np.ndarray and (obs.shape, obs.dtype) == self._exact_form:
-            batch[index] = obs
-            return
-        tree.put(batch, index, self._cast(obs, (), index))
+        if not self._write_obs(batch, index, obs):
+            tree.put(batch, index, self._cast(obs, (), index))
 
     def _read_final_obs(self, index: int, info: Any, batch: Tree, is_valued: bool) -> None:
         """An environment that resets itself shows the next episode, and puts the end in `info`."""
@@ -160,18 +196,11 @@ class SerialEnv(PythonEnv):
         return array.item()
 
 
-def close_if_able(env: Any) -> None:
-    """An environment need not derive from Gymnasium's, which is where most get `close` from."""
-    if hasattr(env, "close"):
-        env.close()
-
-
-def unwrapped(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
-
-
 def _reset_accepts(env: Any, keywords: dict[str, int]) -> bool:
     """Whether `reset` has these parameters, and under wrappers also the two that they pass."""
+    if any(isinstance(each, JointEnv) for each in layers(env)):
+        keywords = {"seed": 0}  # which every game gets
+    env = without_adapters(env)
     calls: list[tuple[Any, dict[str, Any]]] = [(env, keywords)]
     if unwrapped(env) is not env:
         calls.append((unwrapped(env), {"seed": None, "options": None}))
@@ -182,10 +211,3 @@ def _reset_accepts(env: Any, keywords: dict[str, int]) -> bool:
     except TypeError:
         return False
     return True
-
-
-def specs_of(env: Any) -> tuple[Any, Any]:
-    for name in ("observation_space", "action_space"):
-        if getattr(env, name, None) is None:
-            raise TypeError(f"{type(env).__name__} has no {name}. Set it in __init__.")
-    return as_spec(env.observation_space), as_spec(env.action_space)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from keelrl.envs._adapter import specs_of
 from keelrl.envs._infos import FINAL_OBS_KEYS
-from keelrl.envs._serial import FLAGS, NUMBERS, SerialEnv, specs_of
+from keelrl.envs._serial import FLAGS, NUMBERS, SerialEnv
 from keelrl.records import Step
 from keelrl.specs import Box, Discrete
 from keelrl.tree import Tree

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -24,13 +25,15 @@ from keelrl._support import (
     whole_number,
 )
 from keelrl.envs import _pickling
+from keelrl.envs._adapting import Adaptation
 from keelrl.envs._atari import Game, is_atari
 from keelrl.envs._base import Env
 from keelrl.envs._batch import build_batch, is_factory
 from keelrl.envs._camera import Camera, filming
 from keelrl.envs._dynamics import Dynamics
 from keelrl.envs._ids import Registered, full_id, implementation_of
-from keelrl.envs._stacking import FrameStack, slides
+from keelrl.envs._pettingzoo.names import Named, find_named, find_registered
+from keelrl.envs._stacking import FrameStack, require_one_agent, slides
 from keelrl.specs import is_shaped_as_stacks
 
 BACKENDS = ("auto", "compiled", "gymnasium")
@@ -49,6 +52,8 @@ class EnvSource:
     name: str | None
     _object: Any = None
     _file: Path | None = None
+    _named: Named | None = None  # for text that is neither a file nor a Gymnasium id
+    _adaptation: Adaptation = field(default_factory=Adaptation)
 
     @classmethod
     def of(cls, env: Any) -> EnvSource:
@@ -60,41 +65,75 @@ class EnvSource:
         """
         if isinstance(env, EnvSource):
             return env
+        if isinstance(env, ModuleType):  # a game's, as PettingZoo's examples import it
+            env = env.__name__
         if not isinstance(env, str):
             return cls(None, env)
         if is_file_source(env):
             path, name = split_source(env, "environment")
             return cls(f"{path}:{name}", _file=path)
-        return cls(full_id(env))
+        try:
+            return cls(full_id(env))
+        except ValueError:
+            if (named := find_named(env)) is None:
+                raise
+        return cls(named.name, named.factory, _named=named)
+
+    def adapted(
+        self, *, masked: bool = False, state: bool = False, replayable: bool = False
+    ) -> EnvSource:
+        """The same source with more options. Those of earlier calls stay.
+
+        Args:
+            masked: Unless the observation holds an action mask, add the one from
+                `info["action_mask"]` or `action_masks()`.
+            state: Add a PettingZoo game's `state()` to its observation, if it has one.
+            replayable: Keep each episode's start and actions, so that `state_dict` can save them.
+        """
+        own = self._adaptation
+        adaptation = Adaptation(
+            masked=own.masked or masked,
+            state=own.state or state,
+            replayable=own.replayable or replayable,
+        )
+        return self if adaptation == own else replace(self, _adaptation=adaptation)
 
     @property
     def label(self) -> str:
         """A short name, as for a run's folder."""
+        if self._named:
+            return self._named.label
         return self._file.stem if self._file else self.name or "custom"
 
     @property
     def registration(self) -> EnvSpec | None:
         """Gymnasium's entry for the id, if an id was given, alone or as `file.py:id`."""
-        if self.name is None or (self._file and not isinstance(self._loaded, Registered)):
+        if self.name is None or not (self._is_id or isinstance(self._loaded, Registered)):
             return None
         return gymnasium.registry.get(self.name.rpartition(":")[2])
 
     @property
     def task(self) -> str | None:
-        """The key of its presets: "atari", "mujoco" or the id. None unless an id was given."""
+        """The key of its presets: "atari", "mujoco", or the id or game without its module.
+
+        None for an object or a file.
+        """
+        if self._named:
+            return self._named.task
         if self.name is None or self._file:
             return None
         if is_atari(self.name):
             return "atari"
-        spec = gymnasium.registry.get(self.name)
+        env_id = self.name.rpartition(":")[2]
+        spec = gymnasium.registry.get(env_id)
         if spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco."):
             return "mujoco"
-        return _SAME_TASK.get(self.name, self.name)
+        return _SAME_TASK.get(env_id, env_id)
 
     @property
     def is_live(self) -> bool:
         """Whether it is an environment that already exists, so that no more can be made."""
-        if self.name and not self._file:
+        if self._is_id:
             return False
         return not (isinstance(self._loaded, (Dynamics, Game)) or is_factory(self._loaded))
 
@@ -156,11 +195,12 @@ class EnvSource:
                     **options,
                 )
             else:
-                env = build_batch(self._under(backend), num_envs, count, **options)
+                source = self._under(backend)
+                env = build_batch(source, num_envs, count, adaptation=self._adaptation, **options)
             env._name = self.name or env._name
             return env
 
-        env = build()
+        env = self._stackable(build(), frame_stack)
         if frame_stack > 1 and unless_stacked and is_shaped_as_stacks(env.obs_spec, frame_stack):
             if self.task == "atari":
                 return env
@@ -186,15 +226,19 @@ class EnvSource:
     ) -> Env:
         """The environments at `indices` of a batch that is split between processes."""
         count = len(indices)
-        env = build_batch(self._under(backend), count, count, backend, info_keys, is_shard=True)
+        env = build_batch(
+            self._under(backend), count, count, backend, info_keys, self._adaptation, is_shard=True
+        )
         env._first = indices.start
+        self._stackable(env, frame_stack)
         return env if frame_stack == 1 else FrameStack(env, frame_stack)
 
     @contextmanager
     def film(self, frame_stack: int = 1) -> Iterator[Camera]:
         """One environment that can be seen in colour."""
         factory = None if self.is_live else self._under("gymnasium")
-        with filming(self.open(backend="gymnasium"), factory) as camera:
+        with filming(self.open(backend="gymnasium"), factory, self._adaptation) as camera:
+            require_one_agent(camera.env, frame_stack)
             is_stacked = frame_stack > 1
             yield replace(camera, env=FrameStack(camera.env, frame_stack)) if is_stacked else camera
 
@@ -205,15 +249,30 @@ class EnvSource:
                 f"{self.name or self._object} is a live environment, which cannot move to another "
                 "process. Give an id, or a factory of single environments."
             )
-        return _pickling.pack(self.name if self._file else self._under(backend))
+        source = self.name if self._file else self._under(backend)
+        return _pickling.pack((source, self._adaptation))
 
     @classmethod
     def unpack(cls, packed: bytes) -> EnvSource:
-        return cls.of(_pickling.unpack(packed))
+        source, adaptation = _pickling.unpack(packed)
+        return replace(cls.of(source), _adaptation=adaptation)
+
+    @property
+    def _is_id(self) -> bool:
+        """Whether its name is Gymnasium's id, with or without a module."""
+        return bool(self.name) and not (self._file or self._named)
+
+    def _stackable(self, env: Env, frames: int) -> Env:
+        with ExitStack() as on_failure:
+            if not self.is_live:
+                on_failure.callback(env.close)
+            require_one_agent(env, frames)
+            on_failure.pop_all()
+        return env
 
     def _under(self, backend: str) -> Any:
         """What a batch is built from. Only for an id does the backend decide that."""
-        if self.name and not self._file:
+        if self.name and self._is_id:
             return implementation_of(self.name, backend)
         return self._loaded
 
@@ -234,6 +293,8 @@ def _load(path: Path, name: str) -> Any:
         return getattr(module, name)
     if name in gymnasium.registry:
         return Registered(name)
+    if game := find_registered(name):
+        return game.factory
     text = path.read_bytes()  # its ids are not new if it was run before
     ids = [key for key in gymnasium.registry if key not in before or key.encode() in text]
     raise ValueError(f"{path} has no such factory. {unknown_name_in(module, name, ids)}")

@@ -68,6 +68,14 @@ class FrameStack(Env):
         return np.repeat(obs[:, None], self.frames, 1)
 
 
+def require_one_agent(env: Env, frames: int) -> None:
+    if frames > 1 and env.agents is not None:
+        raise ValueError(
+            f"frame_stack is {frames}, but frames cannot be stacked for several agents, who need "
+            "not observe at every step. Leave it out, and give them memory with recurrent='gru'."
+        )
+
+
 def slides(env: Env) -> bool:
     """Whether a few steps move its observations along their first axis, as they move a stack.
 

@@ -105,10 +105,12 @@ def copied(value: Any) -> Any:
     """A copy, of the same types, of whatever an environment may give."""
     if type(value) is np.ndarray and value.dtype != object:
         return value.copy()
-    if is_tensor(value):
-        return value.detach().clone()
     if type(value) is dict:
         return {key: copied(part) for key, part in value.items()}
+    if isinstance(value, (int, float, np.number)):
+        return value
+    if is_tensor(value):
+        return value.detach().clone()
     if type(value) in (tuple, list):
         return type(value)(map(copied, value))
     if type(value) is np.ndarray:

@@ -16,6 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from keelrl import tree
 from keelrl.envs import _normalizers
 from keelrl.envs._infos import FINAL_OBS_KEYS, column_of, entry_of, keys_of
+from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._pickling import Pickled
 from keelrl.envs._tensors import PythonEnv, are_equal, copied, is_tensor, to_numpy
 from keelrl.envs._vector import processes
@@ -36,7 +37,7 @@ from keelrl.envs._vector.wrappers import (
 )
 from keelrl.errors import EnvError
 from keelrl.records import Array, Step
-from keelrl.specs import as_spec
+from keelrl.specs import MASK, as_spec
 from keelrl.tree import Tree
 
 _MODES: dict[Any, Any] = {key: mode for mode in AutoresetMode for key in (mode, mode.value)}
@@ -71,6 +72,7 @@ class VectorAdapter(PythonEnv):
             and not resets_twice(base)
         )
         self._bare: _Result  # the last step, as it was underneath the wrappers
+        self._has_mask_in_info = False
         self._obs: Tree = None  # that the next step starts from
         self._suspects: list[tuple[Array, Array]] = []  # final observations, and their values
         if isinstance(base, AsyncVectorEnv):
@@ -83,11 +85,24 @@ class VectorAdapter(PythonEnv):
     def _describe(self) -> str:
         return type(self._base).__name__
 
+    def _offered_mask(self) -> str | None:
+        if not lacks_mask(self.obs_spec, self.action_spec):
+            return None
+        if self._has_mask_in_info:
+            return IN_INFO
+        if isinstance(self._base, AsyncVectorEnv):
+            has_method = processes.has_attribute(self._base, "action_masks")
+        else:
+            has_method = bool(mask_method(self._env if self._is_native else self._base.envs[0]))
+        return IN_METHOD if has_method else None
+
     def _reset_all(self, seeds: list[int] | None) -> Tree:
         seed: Any = seeds
         if seeds and self._is_native:
             seed = seeds[0] >> 1  # one seed is all that others promise to take; leave room for + i
-        self._obs, self._suspects = self._own(self._env.reset(seed=seed)[0]), []
+        result = self._env.reset(seed=seed)
+        self._obs, self._suspects = self._own(result[0]), []
+        self._has_mask_in_info = isinstance(result[1], Mapping) and MASK in result[1]
         return tree.copy(self._obs)
 
     def _step_all(self, actions: Tree) -> Step:

@@ -47,6 +47,7 @@ class WorkerPool(Env):
         self._restarts_in_a_row = 0
         self._restarted: set[int] = set()  # workers whose restart no step has reported yet
         self._obs_before_restart: Tree = None
+        self._playing: Any = False  # by environment and agent: has acted, and has not ended
         self._called: set[str] = set()
         self._first_seed: int | None = None  # which restarts derive theirs from
         self._memory = SharedMemory()
@@ -100,6 +101,7 @@ class WorkerPool(Env):
         if lost:
             self._recover(lost, seeds)
         self._restarted.clear()
+        self._playing = False
         return tree.copy(self._exchange.obs)
 
     def _step(self, actions: Tree) -> Step:
@@ -132,7 +134,22 @@ class WorkerPool(Env):
                 step.reward[restarted], step.terminated[restarted] = 0, False
                 step.truncated |= restarted
                 self._restarted.clear()
+            if self.agents:
+                self._truncate_agents(step, restarted)
         return step
+
+    def _truncate_agents(self, step: Step, restarted: Array) -> None:
+        """A game that was lost with its worker ends for each agent that was playing it."""
+        final, playing = step.final_obs, self._playing | self._obs_before_restart["acts"]
+        for name in ("acts", "reward", "terminated"):
+            final[name][restarted] = 0
+        final["truncated"][restarted] = playing[restarted]
+        self._playing = playing & ~(final["terminated"] | final["truncated"])
+
+    def _offered_mask(self) -> str | None:
+        offers, _ = self._request([0], lambda _: ("offered_mask",), self._timeout)
+        offer: str | None = offers[0]
+        return offer
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         request = "call", pack_call(name, args, kwargs)
@@ -188,8 +205,8 @@ class WorkerPool(Env):
             lambda worker: ("build", self._packed_source, self._shards[worker], self._options),
             self._timeout and max(self._timeout, _LEAST_SECONDS_TO_START),
         )
-        specs = [their_specs for their_specs, _ in replies]
-        if problems := [problem for _, problem in replies if problem]:
+        specs = [their_specs for their_specs, _, _ in replies]
+        if problems := [problem for _, _, problem in replies if problem]:
             kernels.fall_back(problems[0])  # warns once, for all of them
         expected: tuple[Spec, Spec] = like or specs[0]
         for worker, other in zip(workers, specs, strict=True):
@@ -197,6 +214,14 @@ class WorkerPool(Env):
                 raise ValueError(
                     f"{self._worker_name(worker)} has the specs {other}, but the first had "
                     f"{expected}. A factory must give the same spaces every time."
+                )
+        if replies and not like:
+            self.agents, self._is_turn_based = replies[0][1]
+        for worker, (_, (agents, _), _) in zip(workers, replies, strict=True):
+            if agents != self.agents:
+                raise ValueError(
+                    f"{self._worker_name(worker)} has the agents {agents}, but the first had "
+                    f"{self.agents}. A factory must list them in the same order every time."
                 )
         return expected
 

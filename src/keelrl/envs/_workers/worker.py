@@ -55,7 +55,9 @@ class Worker:
         self._env = EnvSource.unpack(source).make_shard(shard, **options)
         self._keys_sent: set[str] = set()
         self._rows = slice(shard.start, shard.stop)
-        return (self._env.obs_spec, self._env.action_spec), kernels.has_fallen_back()
+        env = self._env
+        agents = env.agents, env._is_turn_based
+        return (env.obs_spec, env.action_spec), agents, kernels.has_fallen_back()
 
     def attach(self, key: int | str, num_envs: int) -> None:
         assert self._env is not None
@@ -90,6 +92,10 @@ class Worker:
     def visit(self, function: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
         assert self._env is not None
         return self._env._visit(function, values)
+
+    def offered_mask(self) -> str | None:
+        assert self._env is not None
+        return self._env._offered_mask()
 
     def state_dict(self) -> dict[str, Any] | None:
         assert self._env is not None

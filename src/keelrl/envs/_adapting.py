@@ -1,0 +1,49 @@
+"""The options of `EnvSource.adapted`, and the adapters that each environment gets for them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keelrl.envs._adapter import specs_of
+from keelrl.envs._base import Env
+from keelrl.envs._masking import MaskedEnv, lacks_mask
+from keelrl.envs._pettingzoo import is_pettingzoo, joint_env
+from keelrl.envs._vector.adapter import VectorAdapter
+from keelrl.specs import MASK, Spec, discrete_sizes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Adaptation:
+    masked: bool = False
+    state: bool = False
+    replayable: bool = False
+
+    def apply(self, env: Any, info_keys: Sequence[str] = ()) -> Any:
+        """One environment, as a `SerialEnv` takes it. The user's own object is not changed."""
+        if is_pettingzoo(env):
+            env = joint_env(env, info_keys, masked=self.masked, state=self.state)
+        elif self._needs_mask(*specs_of(env)):
+            env = MaskedEnv(env)
+        return env
+
+    def check_batch(self, env: Env) -> None:
+        """Refuse a batch whose single environments cannot be given the adapter that they need."""
+        if not self._needs_mask(env.obs_spec, env.action_spec):
+            return
+        if isinstance(env, VectorAdapter):
+            raise ValueError(
+                "masked cannot take the masks from a vector environment, whose own resets can "
+                "hide the mask of an episode's first or last observation. Give the id or a "
+                f"factory of single environments, or put the mask in obs[{MASK!r}]."
+            )
+        raise ValueError(
+            f"masked is set, but this environment ({env._describe()}) offers no action mask. "
+            "Leave masked out."
+        )
+
+    def _needs_mask(self, obs_spec: Spec, action_spec: Spec) -> bool:
+        if self.masked and not discrete_sizes(action_spec):
+            raise ValueError(
+                f"masked is for discrete actions, but these are {action_spec}. Leave masked out."
+            )
+        return self.masked and lacks_mask(obs_spec, action_spec)
