@@ -10,8 +10,9 @@ from keelrl.replay._bulk import (
     fill,
     split_into_rings,
 )
+from keelrl.replay._hindsight import STRATEGIES, Hindsight, require_goals
 from keelrl.replay._runs import Runs
 from keelrl.replay._samplers import Prioritized, Sampler, Uniform, WithoutReplacement
 from keelrl.replay._sum_tree import LARGEST_WEIGHT, SumTree
 
-__all__ = ["Batch", "Prioritized", "ReplayBuffer", "Uniform", "WithoutReplacement"]
+__all__ = ["Batch", "Hindsight", "Prioritized", "ReplayBuffer", "Uniform", "WithoutReplacement"]

@@ -20,7 +20,7 @@ def can_bind(buffer: ReplayBuffer) -> bool:
     storage = buffer._storage
     return (
         isinstance(buffer._picker, BindablePicker)
-        and storage.layout.is_plain
+        and storage.layout.is_plain  # which rules out hindsight, whose observations are dicts
         and isinstance(storage.kernels.write, Compiled)
     )
 

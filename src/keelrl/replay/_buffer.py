@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +18,9 @@ from keelrl._random import derive_seed
 from keelrl._support import fraction, whole_number
 from keelrl.errors import CheckpointError
 from keelrl.records import Array, Batch, Rollout, Step
+from keelrl.replay._hindsight import Hindsight
 from keelrl.replay._layout import Layout, Staging
+from keelrl.replay._relabelling import Relabeller
 from keelrl.replay._samplers import (
     SAMPLERS,
     Prioritized,
@@ -29,7 +32,7 @@ from keelrl.replay._samplers import (
 from keelrl.replay._storage import Storage
 from keelrl.replay._windows import Windows
 from keelrl.specs import Box, Composite, as_spec, first_difference, from_json
-from keelrl.tree import Tree
+from keelrl.tree import Tree, map_leaves
 
 _REWARD = Box(-np.inf, np.inf, ())
 _FLAG = Box(0, 1, (), np.bool_)
@@ -53,6 +56,7 @@ class ReplayBuffer:
         frame_stack: If above 1, observations are stacks `[frame_stack, ...]` that move on by one
             frame at each step, and only the new frame is stored.
         sampler: `Uniform()`, which is the default, `Prioritized(...)` or `WithoutReplacement()`.
+        hindsight: A `Hindsight`, to sample transitions with goals that were achieved later.
         extras: The specs of further fields, by name. Give their values to `add` or `extend`, and
             read them from `Batch.extras`.
         mmap_dir: Keep the rows in a temporary memory-mapped file in this folder.
@@ -60,7 +64,7 @@ class ReplayBuffer:
 
     Raises:
         ValueError: `capacity` cannot hold one step of each environment, or the observations are
-            not stacks of `frame_stack` frames.
+            not stacks of `frame_stack` frames, or they or its functions do not suit `hindsight`.
         MemoryError: The buffer would not fit in this machine's memory.
         OSError: The buffer would not fit in `mmap_dir`.
     """
@@ -79,6 +83,7 @@ class ReplayBuffer:
         extras: Mapping[str, Any] | None = None,
         mmap_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
+        hindsight: Hindsight | None = None,
     ) -> None:
         self.capacity = whole_number("capacity", capacity, at_least=1)
         self.num_envs = whole_number("num_envs", num_envs, at_least=1)
@@ -123,11 +128,31 @@ class ReplayBuffer:
         if not extras and isinstance(self.obs_spec, Box) and isinstance(self.action_spec, Box):
             self._exact_forms = [(view.shape, view.dtype) for view in self._staging.views]
         self._lock = threading.RLock()
+        self.hindsight = hindsight
 
     @property
     def sampler(self) -> Sampler:
         """The sampler that the buffer was made with."""
         return self._sampler
+
+    @property
+    def hindsight(self) -> Hindsight | None:
+        """How samples are relabelled, if they are. It changes no row, so it can be set any time."""
+        return self._relabeller.hindsight if self._relabeller else None
+
+    @hindsight.setter
+    def hindsight(self, hindsight: Hindsight | None) -> None:
+        if not isinstance(hindsight, Hindsight | None):
+            raise TypeError(
+                "hindsight must be a keelrl.replay.Hindsight, such as "
+                f"Hindsight(env.unwrapped.compute_reward), but it is {hindsight!r}."
+            )
+        with self._lock:
+            self._relabeller = hindsight and Relabeller(
+                hindsight, self._storage, self.obs_spec, self._rng
+            )
+            # `make_buffer` sets this if its config asks for hindsight: it has no environment.
+            self._awaits_hindsight = False
 
     def __len__(self) -> int:
         return self._storage.transitions
@@ -144,6 +169,8 @@ class ReplayBuffer:
         settings |= {"obs_spec": self.obs_spec, "action_spec": self.action_spec}
         if self._extras_spec.spaces:
             settings["extras"] = self._extras_spec.spaces
+        if self.hindsight:
+            settings["hindsight"] = self.hindsight.strategy
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         return f"<ReplayBuffer of {len(self):,} transition{'s' * (len(self) != 1)}: {listed}>"
 
@@ -302,19 +329,27 @@ class ReplayBuffer:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], *, mmap_dir: str | os.PathLike[str] | None = None
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        mmap_dir: str | os.PathLike[str] | None = None,
+        hindsight: Hindsight | None = None,
     ) -> ReplayBuffer:
         """Read a buffer that `save` wrote.
 
         Args:
             path: The file.
             mmap_dir: Keep the rows in a temporary memory-mapped file in this folder.
+            hindsight: As for a new buffer. A file holds no functions, so give it again.
 
         Returns:
             A buffer that draws the same samples as the saved one would have drawn next.
 
         Raises:
             CheckpointError: The file is damaged, is from a newer keelrl, or holds no buffer.
+
+        Warns:
+            RuntimeWarning: The buffer was saved with hindsight, and none is given.
         """
         state = _storage.load(Path(path).expanduser())
         if state.get("kind") != "replay_buffer":
@@ -331,8 +366,16 @@ class ReplayBuffer:
             n_step=state["n_step"],
             gamma=state["gamma"],
             mmap_dir=mmap_dir,
+            hindsight=hindsight,
         )
         buffer.load_state_dict(state)
+        if "hindsight" in state and hindsight is None:
+            warnings.warn(
+                f"{path} was saved with hindsight, whose functions a file does not hold, so its "
+                "samples keep their real goals. To relabel them, give hindsight again.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return buffer
 
     def state_dict(self) -> dict[str, Any]:
@@ -352,6 +395,7 @@ class ReplayBuffer:
                 "storage": self._storage.state_dict(),
                 "picker": self._picker.state_dict(),
                 "rng": self._rng.bit_generator.state,
+                **({"hindsight": self._relabeller.state_dict()} if self._relabeller else {}),
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -379,6 +423,8 @@ class ReplayBuffer:
             self._storage.load_state_dict(state["storage"])
             self._picker.load_state_dict(state["picker"])
             self._rng.bit_generator.state = state["rng"]
+            if self._relabeller:
+                self._relabeller.load_state_dict(state.get("hindsight", {}))
 
     def _form(self) -> dict[str, Any]:
         return {
@@ -425,12 +471,19 @@ class ReplayBuffer:
     def _sample(self, count: int, length: int | None) -> Batch:
         count = checked_batch_size(count, length or 1)
         with self._lock:
-            if not self._storage.transitions:
-                refuse_empty()
-            slots = self._picker.pick(count, length or 1)
-            n_step = min(self.n_step, self._storage.ring)
-            batch = self._storage.read(slots, length, n_step, self.gamma)
-            self._picker.importance_weights(slots, batch.weight)
+            storage = self._ready_storage()
+            slots = starts = self._picker.pick(count, length or 1)
+            if length:
+                slots = storage.ahead(starts[:, None], np.arange(length)).ravel()
+            batch = storage.read(slots, min(self.n_step, storage.ring), self.gamma)
+            if self._relabeller:
+                goal_slots = self._relabeller.choose_goals(
+                    slots[length - 1 :: length] if length else slots
+                )
+                self._relabeller.relabel(batch, slots, goal_slots.repeat(length or 1), self.gamma)
+            if length:
+                batch = _as_sequences(batch, length)
+            self._picker.importance_weights(starts, batch.weight)
         return batch
 
     def _sample_windows(self, batch_size: int, length: int, burn_in: int) -> Batch:
@@ -444,10 +497,38 @@ class ReplayBuffer:
         n_step = min(self.n_step, self._storage.ring)
         checked_batch_size(count, burn_in + length)
         with self._lock:
-            if not self._storage.transitions:
-                refuse_empty()
-            windows = Windows(self._storage, self._picker, count, length, burn_in, n_step)
-            return windows.around(self._storage.read(windows.row_slots, None, n_step, self.gamma))
+            storage = self._ready_storage()
+            windows = Windows(storage, self._picker, count, length, burn_in, n_step)
+            batch = storage.read(windows.row_slots, n_step, self.gamma)
+            if self._relabeller:
+                windows.relabel(batch, self._relabeller, self.gamma)
+            return windows.around(batch)
+
+    def _ready_storage(self) -> Storage:
+        if not self._storage.transitions:
+            refuse_empty()
+        if self._awaits_hindsight:
+            raise ValueError(
+                "The config asks for hindsight, which needs the environment's functions. In a loop "
+                "of your own, set buffer.hindsight = Hindsight(env.unwrapped.compute_reward, ...)."
+            )
+        return self._storage
+
+    def _for_normalizers(self, obs: Tree) -> Tree:
+        """What a policy's normalizers should take in for these added observations.
+
+        With hindsight, achieved goals count as desired ones too. The real ones may never vary, and
+        statistics of those alone would clip every new goal to the same value.
+        """
+        return self._relabeller.with_both_goals(obs) if self._relabeller else obs
+
+
+def _as_sequences(batch: Batch, length: int) -> Batch:
+    """A sequence's id and weight are those of its first transition."""
+    count = len(batch.id) // length
+    arrays = {field.name: getattr(batch, field.name) for field in fields(batch)}
+    shaped = map_leaves(lambda leaf: leaf.reshape(count, length, *leaf.shape[1:]), arrays)
+    return Batch(**shaped | {name: shaped[name][:, 0].copy() for name in ("id", "weight")})
 
 
 def checked_batch_size(count: int, length: int) -> int:

@@ -43,4 +43,4 @@ def all_transitions(buffer: ReplayBuffer) -> Iterator[Batch]:
         for start in range(ring.start, ring.stop, size):
             slots = storage.usable(np.arange(start, min(start + size, ring.stop)), 1)
             if len(slots):
-                yield storage.read(slots, None, 1, buffer.gamma)
+                yield storage.read(slots, 1, buffer.gamma)

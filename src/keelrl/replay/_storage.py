@@ -241,23 +241,19 @@ class Storage:
         )
         return call
 
-    def read(self, starts: Array, length: int | None, n_step: int, gamma: float) -> Batch:
-        """The transitions at `starts`, or the sequences that begin there, with weight 1."""
-        slots, shape = starts, starts.shape
-        if length is not None:
-            slots = self.ahead(starts[:, None], np.arange(length)).ravel()
-            shape = (len(starts), length)
+    def read(self, slots: Array, n_step: int, gamma: float) -> Batch:
+        """The transitions at `slots`, along one axis and with weight 1."""
         outputs = self._outputs(len(slots))
         self.kernels.read(
             self._rows, self._heads, slots, self.layout.reads, n_step, gamma, *outputs
         )
-        return self._batch(shape, *outputs)
+        return self._batch(*outputs)
 
     def bind_read(self, slots: Array, n_step: int, gamma: float) -> tuple[Batch, BoundCall]:
         outputs = self._outputs(len(slots))
         for output in outputs:
             output.fill(0)
-        return self._batch(slots.shape, *outputs), self.kernels.read.bind(
+        return self._batch(*outputs), self.kernels.read.bind(
             self._rows, self._heads, slots, self.layout.reads, n_step, gamma, *outputs
         )
 
@@ -265,15 +261,8 @@ class Storage:
         numbers, counts = np.empty((3, count), np.float32), np.empty((2, count), np.int64)
         return self.layout.output(count), numbers, counts, np.empty(count, np.bool_)
 
-    def _batch(
-        self, shape: tuple[int, ...], block: Array, numbers: Array, counts: Array, terminated: Array
-    ) -> Batch:
-        ids, weight = counts[0], numbers[2]
-        if len(shape) > 1:
-            ids, weight = ids[:: shape[1]].copy(), weight[:: shape[1]].copy()
-            terminated = terminated.reshape(shape)
-            numbers, counts = numbers.reshape(3, *shape), counts.reshape(2, *shape)
-        action, extras, obs, next_obs = self.layout.unpack(block, shape)
+    def _batch(self, block: Array, numbers: Array, counts: Array, terminated: Array) -> Batch:
+        action, extras, obs, next_obs = self.layout.unpack(block, terminated.shape)
         return Batch(
             obs=obs,
             action=action,
@@ -282,8 +271,8 @@ class Storage:
             next_obs=next_obs,
             terminated=terminated,
             steps=counts[1],
-            weight=weight,
-            id=ids,
+            weight=numbers[2],
+            id=counts[0],
             extras=extras,
         )
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from keelrl.records import Array, Batch, Context
+from keelrl.replay._relabelling import REAL, Relabeller
 from keelrl.replay._samplers import Picker
 from keelrl.replay._storage import Storage
 from keelrl.tree import Tree
@@ -42,6 +43,20 @@ class Windows:
         self.positions = np.where(self.is_real, np.arange(length), first_real[:, None])
         self.row_slots = np.where(self.is_real, slots[:, places], stand_ins).ravel()
         self._weights = picker.window_weights(slots[:, places], self.is_real)
+        self._goals: tuple[Relabeller, Array] | None = None
+
+    def relabel(self, batch: Batch, relabeller: Relabeller, gamma: float) -> None:
+        """Give all of an episode's steps in a window one goal, from after its last row there."""
+        count, steps = self.slots.shape
+        episodes = self.starts.cumsum(1) + (steps + 1) * np.arange(count)[:, None]
+        of_rows = np.take_along_axis(episodes, self._burn_in + self.positions, 1).ravel()
+        is_last = self.is_real.copy()
+        is_last[:, :-1] &= ~self.is_real[:, 1:]
+        lasts = is_last.ravel().nonzero()[0]
+        goal_slots = np.full(count * (steps + 1), REAL)
+        goal_slots[of_rows[lasts]] = relabeller.choose_goals(self.row_slots[lasts])
+        relabeller.relabel(batch, self.row_slots, goal_slots[of_rows], gamma)
+        self._goals = relabeller, goal_slots[episodes]
 
     def around(self, batch: Batch) -> Batch:
         """Put the observations of `batch`, which was read at `row_slots`, in their windows."""
@@ -59,6 +74,9 @@ class Windows:
         )
         return batch
 
-    def _steps(self, part: slice) -> dict[str, Tree | Array]:
+    def _steps(self, part: slice) -> dict[str, Tree]:
         obs = self._storage.gather(self._storage.layout.obs_columns, self.slots[:, part])
+        if self._goals:
+            relabeller, goal_slots = self._goals
+            relabeller.put_goals(obs, goal_slots[:, part])
         return {"obs": obs, "starts": self.starts[:, part].copy()}
