@@ -24,7 +24,7 @@ from keelrl.datasets import (
 )
 from keelrl.envs import EnvSource
 from keelrl.nn import Network
-from keelrl.replay import ReplayBuffer, capacity_to_split, clip_rewards, split_into_rings
+from keelrl.replay import Hindsight, ReplayBuffer, capacity_to_split, clip_rewards, split_into_rings
 from keelrl.training._collecting import Environments
 from keelrl.training._loops import (
     Progress,
@@ -107,7 +107,13 @@ class OnlineLearner(Learner):
     """With `resumes`, a checkpoint will fill the buffer, so a dataset is not read."""
 
     def __init__(
-        self, plan: Plan, envs: Environments, network: Network | None, *, resumes: bool
+        self,
+        plan: Plan,
+        envs: Environments,
+        network: Network | None,
+        *,
+        resumes: bool,
+        hindsight: Hindsight | None = None,
     ) -> None:
         plan = replace(plan, run=replace(plan.run, num_envs=envs.num_envs))
         dataset = None if resumes or plan.run.dataset is None else _load(plan, envs)
@@ -127,6 +133,8 @@ class OnlineLearner(Learner):
         self._collector = envs.collector_for(self.algorithm.policy)
         if isinstance(self.algorithm, OffPolicyAlgorithm):
             self.buffer = self.algorithm.make_buffer(envs.num_envs)
+            if hindsight and not self.buffer.hindsight:
+                self.buffer.hindsight = hindsight
             if dataset is not None:
                 split_into_rings(dataset._buffer, self.buffer)
                 fit_normalizers(self.algorithm.policy, dataset)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from keelrl._storage import State
 from keelrl._support import absolute_source, running
 from keelrl.algorithms import BatchConfig, OffPolicyConfig
 from keelrl.datasets import locate
-from keelrl.envs import EnvSource
+from keelrl.envs import Env, EnvSource
 from keelrl.nn import (
     Network,
     OwnGenerators,
@@ -25,12 +25,14 @@ from keelrl.nn import (
     suitable_threads,
     using_threads,
 )
+from keelrl.replay import Hindsight
 from keelrl.training._algorithm_source import AlgorithmSource
-from keelrl.training._collecting import environments
+from keelrl.training._collecting import Environments, environments
 from keelrl.training._config_file import StoredRun, read_settings, write_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._edits import check_edits
 from keelrl.training._footprint import require_room, require_room_for_envs
+from keelrl.training._goals import hindsight_for
 from keelrl.training._learners import Learner, OfflineLearner, OnlineLearner
 from keelrl.training._metrics import summary_writer
 from keelrl.training._plan import Plan, checked_settings, make_plan
@@ -188,6 +190,22 @@ def _moved_dataset(
     return None
 
 
+def _hindsight(
+    plan: Plan, source: EnvSource, envs: Environments
+) -> AbstractContextManager[Hindsight | None]:
+    config, run = plan.config, plan.run
+    if not isinstance(config, OffPolicyConfig) or config.hindsight is None:
+        return nullcontext()
+    return hindsight_for(
+        config.hindsight,
+        config.hindsight_share,
+        source,
+        envs.obs_spec,
+        local_env=envs.env if isinstance(envs.env, Env) and not run.workers else None,
+        clip_reward=run.clip_reward,
+    )
+
+
 @contextmanager
 def _runner(
     plan: Plan,
@@ -220,7 +238,10 @@ def _runner(
             if plan.is_offline:
                 learner = OfflineLearner(plan, envs, network)
             else:
-                learner = OnlineLearner(plan, envs, network, resumes=bool(checkpoint))
+                hindsight = stack.enter_context(_hindsight(plan, source, envs))
+                learner = OnlineLearner(
+                    plan, envs, network, resumes=bool(checkpoint), hindsight=hindsight
+                )
             runner = Runner(learner, envs, source, generators)
         del checkpoint  # this frame lasts as long as the run
         yield runner

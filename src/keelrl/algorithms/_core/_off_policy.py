@@ -13,7 +13,7 @@ from keelrl._support import located, setting
 from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
 from keelrl.nn import Policy, QPolicy, SquashedActor, to_tensor
 from keelrl.records import Batch
-from keelrl.replay import Prioritized, ReplayBuffer
+from keelrl.replay import STRATEGIES, Prioritized, ReplayBuffer
 from keelrl.specs import Box, Discrete, Leaf
 
 
@@ -43,6 +43,12 @@ class OffPolicyConfig(BatchConfig):
     priority_alpha: float = setting(0.6, "how much priorities count", at_least=0, at_most=1)
     priority_beta: float = setting(
         0.4, "the weights' exponent at first; it rises to 1 over the run", at_least=0, at_most=1
+    )
+    hindsight: str | None = setting(
+        None, "replay transitions with goals that their episode achieved", choices=STRATEGIES
+    )
+    hindsight_share: float = setting(
+        0.8, "the share of replayed rows that get such a goal", at_least=0, at_most=1
     )
 
     def _updates_by(self, steps: Any) -> Any:
@@ -104,7 +110,7 @@ class OffPolicyAlgorithm(BatchAlgorithm):
         """An empty buffer with this algorithm's settings, for rollouts of so many environments."""
         config = self.config
         priorities = Prioritized(alpha=config.priority_alpha, beta=config.priority_beta)
-        return ReplayBuffer(
+        buffer = ReplayBuffer(
             config.buffer_size,
             self.policy.obs_spec,
             self.policy.action_spec,
@@ -116,6 +122,8 @@ class OffPolicyAlgorithm(BatchAlgorithm):
             mmap_dir=config.mmap_dir,
             seed=derive_seed(self._updater.seed, "buffer"),
         )
+        buffer._awaits_hindsight = config.hindsight is not None  # which the trainer then gives it
+        return buffer
 
     def default_policy(self) -> Policy:
         is_discrete = isinstance(self.action_spec, Discrete)

@@ -1,0 +1,197 @@
+"""Hindsight in a run: where its functions come from, and what an algorithm then sees."""
+
+import runpy
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import NormalizeReward, TimeLimit, TransformReward
+from processes import ROOT
+
+import keelrl
+from keelrl import tree
+from keelrl.algorithms import DQN, DQNConfig, OffPolicyAlgorithm
+from keelrl.cli import main
+from keelrl.replay import ReplayBuffer
+
+PLACE = gymnasium.spaces.Box(-9, 9, (1,))
+EXAMPLE = ROOT / "examples" / "bit_flipping.py"
+SHORT = {"steps": 12, "warmup_steps": 6, "hidden": (8,), "buffer_size": 100, "capture": "never"}
+
+
+class Line(gymnasium.Env):
+    """It walks 0, 1, 2, 3 until a time limit, and never reaches its goal of 9."""
+
+    observation_space = gymnasium.spaces.Dict(
+        observation=PLACE, achieved_goal=PLACE, desired_goal=PLACE
+    )
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place += 1
+        return self.observe(), -1.0, False, self.place == 3, {}
+
+    def observe(self):
+        place = np.float32([self.place])
+        return {"observation": place, "achieved_goal": place, "desired_goal": np.float32([9])}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1)
+
+
+class Watcher(OffPolicyAlgorithm):
+    """A user's algorithm, with a buffer of its own making."""
+
+    def make_buffer(self, num_envs):
+        return ReplayBuffer(100, self.obs_spec, self.action_spec, num_envs=num_envs, gamma=0.5)
+
+    def build(self):
+        pass
+
+    def learn(self, batch):
+        keys = batch.obs["observation"][:, 0].tolist(), batch.obs["desired_goal"][:, 0].tolist()
+        targets = (batch.reward + batch.discount * -4).tolist()
+        SEEN.update(zip(zip(*keys, strict=True), targets, strict=True))
+        return {}
+
+
+SEEN = {}
+
+
+def targets_in(env, out, **settings):
+    SEEN.clear()
+    settings = SHORT | {"hindsight": "final", "hindsight_share": 1, "rollout_steps": 3} | settings
+    keelrl.train(Watcher, env, out=out, **settings)
+    return SEEN
+
+
+def scaled():
+    return TransformReward(TimeLimit(Line(), 9), lambda reward: 10 * reward + 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        pytest.param(lambda: Line, {"num_envs": 2}, id="factory"),
+        pytest.param(lambda: TimeLimit(Line(), 9), {}, id="live"),
+        pytest.param(lambda: SyncVectorEnv([Line] * 2), {}, id="vector"),
+        pytest.param(lambda: AsyncVectorEnv([Line] * 2), {}, id="async", marks=pytest.mark.slow),
+        pytest.param(
+            lambda: Line, {"num_envs": 2, "workers": 2}, id="workers", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_an_algorithm_sees_the_new_goals(make, settings, tmp_path):
+    env = make()
+    assert targets_in(env, tmp_path, **settings) == {(0, 3): -3, (1, 3): -3, (2, 3): 0}
+    if env is not Line:
+        env.close()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_reward_wrappers_and_clipping_apply_to_new_goals(tmp_path):
+    assert targets_in(scaled, tmp_path / "a") == {(0, 3): -10, (1, 3): -10, (2, 3): 2}
+    assert targets_in(scaled, tmp_path / "b", clip_reward=True) == {
+        (0, 3): -3,
+        (1, 3): -3,
+        (2, 3): 1,
+    }
+
+
+def test_a_datasets_episodes_are_relabelled_too(tmp_path):
+    places = np.float32([[5], [6], [7]])
+    obs = {"observation": places, "achieved_goal": places, "desired_goal": 0 * places + 9}
+    np.savez(
+        tmp_path / "data.npz",
+        **{f"observations/{key}": value for key, value in obs.items()},
+        actions=np.zeros(3, np.int64),
+        rewards=-np.ones(3),
+        terminals=np.zeros(3, np.bool_),
+        timeouts=np.array([False, False, True]),
+    )
+    targets = targets_in(Line, tmp_path / "run", dataset=tmp_path / "data.npz", num_envs=1)
+    assert targets == {(0, 3): -3, (1, 3): -3, (2, 3): 0, (5, 7): -3, (6, 7): 0}
+
+
+class Unrewarded(Line):
+    compute_reward = None
+
+
+class Informed(Line):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return info["contact"]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ("CartPole-v1", "has no observation or achieved_goal or desired_goal"),
+        (Unrewarded, "needs the environment's compute_reward"),
+        (Informed, "looks up 'contact', but replay keeps no info"),
+        (lambda: NormalizeReward(Line()), "NormalizeReward changes the rewards"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(env, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        keelrl.train("dqn", env, hindsight="future", out=tmp_path / "run", **SHORT)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_loop_of_ones_own_is_told_to_give_the_functions():
+    env = keelrl.make_env(Line)
+    algorithm = DQN(env.obs_spec, env.action_spec, DQNConfig(hindsight="future", buffer_size=9))
+    buffer = algorithm.make_buffer(1)
+    buffer.add(env.reset(), [0], env.step([0]))
+    with pytest.raises(ValueError, match=r"set buffer\.hindsight"):
+        buffer.sample(1)
+
+
+def test_a_resumed_run_ends_with_the_same_bits(tmp_path):
+    settings = SHORT | {"hindsight": "future", "steps": 36, "n_step": 2, "prioritized": True}
+    settings |= {"num_envs": 1, "rollout_steps": 3, "log_every": 3}
+    whole = keelrl.train("dqn", Line, out=tmp_path / "whole", **settings)
+    with keelrl.Trainer("dqn", Line, out=tmp_path / "parts", **settings) as trainer:
+        next(progress for progress in trainer if progress.steps == 18)
+    resumed = keelrl.resume(tmp_path / "parts", env=Line)
+    weights = dict(whole.policy.state_dict()), dict(resumed.policy.state_dict())
+    assert all(tree.leaves(tree.map_leaves(torch.equal, *weights)))
+
+
+class Sliding(Line):
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["sac", "td3", "tqc", "crossq"])
+def test_every_off_policy_algorithm_takes_it(algorithm, tmp_path):
+    settings = SHORT | {"capture": "auto", "frame_stack": 2, "critic_hidden": (8,)}
+    with keelrl.Trainer(
+        algorithm, Sliding, hindsight="future", out=tmp_path, **settings
+    ) as trainer:
+        assert list(trainer)[-1].updates > 0
+
+
+@pytest.mark.slow
+def test_the_flag(tmp_path):
+    flags = ["--hindsight", "final", "--steps", "1100", "--out", str(tmp_path)]
+    assert not main(["train", "dqn", f"{EXAMPLE}:BitFlipping", *flags])
+    assert 'hindsight = "final"' in (tmp_path / "config.toml").read_text()
+
+
+@pytest.mark.slow
+def test_it_learns_to_flip_bits(tmp_path):
+    example = runpy.run_path(str(EXAMPLE))
+    env = partial(example["BitFlipping"], bits=12)
+    settings = example["SETTINGS"] | {"steps": 50_000}
+    run = keelrl.train("dqn", env, hindsight="future", out=tmp_path, **settings)
+    assert keelrl.evaluate(run.policy, env, episodes=100).mean_return > -7  # -5 is perfect
