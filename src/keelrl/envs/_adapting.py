@@ -6,6 +6,7 @@ from typing import Any
 
 from keelrl.envs._adapter import specs_of
 from keelrl.envs._base import Env
+from keelrl.envs._episode_log import EpisodeLog
 from keelrl.envs._masking import MaskedEnv, lacks_mask
 from keelrl.envs._pettingzoo import is_pettingzoo, joint_env
 from keelrl.envs._vector.adapter import VectorAdapter
@@ -24,7 +25,7 @@ class Adaptation:
             env = joint_env(env, info_keys, masked=self.masked, state=self.state)
         elif self._needs_mask(*specs_of(env)):
             env = MaskedEnv(env)
-        return env
+        return EpisodeLog(env) if self.replayable else env
 
     def check_batch(self, env: Env) -> None:
         """Refuse a batch whose single environments cannot be given the adapter that they need."""

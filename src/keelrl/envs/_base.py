@@ -162,7 +162,7 @@ class Env(ABC):
 
         Returns:
             A dict of arrays and numbers, or None if the state cannot be saved. Compiled
-                environments can be saved; Gymnasium's and Atari's cannot.
+                environments can be saved, and so can those of a run that replays its episodes.
         """
         return None
 
@@ -173,7 +173,8 @@ class Env(ABC):
             state: What `state_dict` returned.
 
         Returns:
-            Whether the state was loaded. If it is None or does not fit, nothing changes.
+            Whether the state was loaded. If it is None or does not fit, nothing changes. If its
+                episodes cannot be replayed, there is a warning, and the batch must be reset.
         """
         return False
 
@@ -216,6 +217,18 @@ class Env(ABC):
         The result is None where there is no such environment, or it cannot be reached.
         """
         return [None] * self.num_envs
+
+    def _load(self, state: dict[str, Any] | None) -> bool | str:
+        """`load_state_dict` without its warning. In place of False, it may give the reason."""
+        return self.load_state_dict(state)
+
+    def _is_loaded(self, outcome: bool | str) -> bool:
+        """What `load_state_dict` makes of the result of `_load`."""
+        if isinstance(outcome, str):
+            self._steps_taken = None
+            message = f"{outcome}. New episodes start, so this resume is not exact."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return outcome is True
 
     def _offered_mask(self) -> str | None:
         """After a reset: where the environments offer an action mask that the observations lack."""

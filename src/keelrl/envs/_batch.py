@@ -16,6 +16,7 @@ from keelrl.envs._classic import CLASSIC
 from keelrl.envs._compiled import CompiledEnv
 from keelrl.envs._dynamics import Dynamics
 from keelrl.envs._key_watch import KeyWatch
+from keelrl.envs._robotics import mend_joint_types
 from keelrl.envs._serial import SerialEnv
 from keelrl.envs._single import SingleEnv
 from keelrl.envs._vector.adapter import VectorAdapter
@@ -89,6 +90,10 @@ def is_factory(source: object) -> bool:
 
 def _first_from(factory: Callable[[], Any]) -> Any:
     try:
+        return factory()
+    except AssertionError:
+        if not mend_joint_types():
+            raise
         return factory()
     except TypeError as error:
         is_the_call_itself = error.__traceback__ and not error.__traceback__.tb_next

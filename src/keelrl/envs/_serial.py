@@ -17,6 +17,7 @@ from keelrl.envs._adapter import (
     unwrapped,
     without_adapters,
 )
+from keelrl.envs._episode_log import EpisodeLog
 from keelrl.envs._infos import FINAL_OBS_KEYS, batch_info
 from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._normalizers import layers
@@ -55,6 +56,34 @@ class SerialEnv(PythonEnv):
                         f"Environment {index} has the agents {names}, but environment 0 has "
                         f"{self.agents}. A factory must list them in the same order every time."
                     )
+
+    def state_dict(self) -> dict[str, Any] | None:
+        is_in_step = self._steps_taken is not None and not self._is_out_of_step
+        if not (is_in_step and isinstance(self._envs[0], EpisodeLog)):
+            return None
+        return {
+            "episodes": [env.saved() for env in self._envs],
+            "steps_taken": self._steps_taken,
+            "tensor_device": str(self._device) if self._takes_tensors else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> bool:
+        return self._is_loaded(self._load(state))
+
+    def _load(self, state: dict[str, Any] | None) -> bool | str:
+        if not (state and isinstance(self._envs[0], EpisodeLog)):
+            return False
+        if len(episodes := state.get("episodes", ())) != self.num_envs:
+            return False
+        self._steps_taken = None  # in case this is interrupted
+        for index, (env, saved) in enumerate(zip(self._envs, episodes, strict=True)):
+            if problem := env.replay(saved, state["tensor_device"]):
+                return f"Environment {self._first + index} cannot be restored: {problem}"
+        self._steps_taken, self._is_out_of_step = state["steps_taken"], False
+        if self._steps_taken:  # so a step has shown which form of action they take
+            self._start, self._takes_tensors = None, state["tensor_device"] is not None
+            self._device = self._device or state["tensor_device"]
+        return True
 
     def _describe(self) -> str:
         inner = unwrapped(self._envs[0])

@@ -68,26 +68,26 @@ class WorkerPool(Env):
 
     def state_dict(self) -> dict[str, Any] | None:
         """As one process would give it, so that a run can resume with other workers."""
-        if self._steps_taken is None:
+        if self._steps_taken is None or self._is_out_of_step or self._restarted:
             return None
         states, lost = self._request(self._all_workers, lambda _: ("state_dict",), self._timeout)
         if lost or None in states:  # the next step deals with one that was lost
             return None
-        return {
-            name: np.concatenate([state[name] for state in states]) if np.ndim(value) else value
-            for name, value in states[0].items()
-        }
+        return {name: _joined([state[name] for state in states]) for name in states[0]}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> bool:
-        if state is None or any(np.ndim(v) and len(v) != self.num_envs for v in state.values()):
+        if state is None or any(_has_rows(v) and len(v) != self.num_envs for v in state.values()):
             return False
 
         def request(worker: int) -> Any:
-            rows = list(self._shards[worker])
-            return "load_state_dict", {k: v[rows] if np.ndim(v) else v for k, v in state.items()}
+            rows = slice(self._shards[worker].start, self._shards[worker].stop)
+            return "load_state_dict", {k: v[rows] if _has_rows(v) else v for k, v in state.items()}
 
-        if loaded := all(self._request_or_raise(self._all_workers, request, self._timeout)):
-            self._steps_taken = state["steps_taken"]
+        steps = sum(episode["steps"] for episode in state.get("episodes", ()))  # to be replayed
+        limit = self._timeout and self._timeout * (1 + steps)
+        outcomes = self._request_or_raise(self._all_workers, request, limit)
+        if loaded := self._is_loaded(next((each for each in outcomes if each is not True), True)):
+            self._steps_taken, self._playing = state["steps_taken"], True
         return loaded
 
     def _describe(self) -> str:
@@ -352,6 +352,17 @@ def _shut_down(
             process.kill()
         memory.close()
     return problems
+
+
+def _has_rows(value: Any) -> bool:
+    """Whether an entry of a state has a part for each environment."""
+    return isinstance(value, list) or np.ndim(value) > 0
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], list):
+        return [row for part in parts for row in part]
+    return np.concatenate(parts) if np.ndim(parts[0]) else parts[0]
 
 
 def _join_info(parts: Iterable[Array | None], shards: list[range]) -> Array:

@@ -101,9 +101,9 @@ class Worker:
         assert self._env is not None
         return self._env.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
+    def load_state_dict(self, state: dict[str, Any]) -> bool | str:
         assert self._env is not None
-        return self._env.load_state_dict(state)
+        return self._env._load(state)
 
     def close(self) -> None:
         self.closed = True
