@@ -159,7 +159,7 @@ def test_wrong_observations_are_refused(obs, message):
         ActorCritic(Box(0, 1, (3,)), Discrete(2)).act(obs)
 
 
-@pytest.mark.parametrize("spec", [Box(0, 5, (1,), np.int64), Composite(a=Discrete(2))])
+@pytest.mark.parametrize("spec", [Box(0, 5, (1,), np.int64), Composite(a=Box(0, 5, (), np.int64))])
 def test_an_unsupported_action_space_names_the_remedy(spec):
     with pytest.raises(TypeError, match=r"not supported.*MultiDiscrete"):
         ActorCritic(SCALAR, spec)

@@ -151,7 +151,7 @@ def test_a_dataset_of_another_task_with_the_same_specs_gives_a_warning(tmp_path)
 
 def test_a_flag_about_collecting_is_refused_by_name(capsys):
     assert main(["train", "bc", "Pendulum-v1", "--num-envs", "4"]) == 2
-    online = "pg, a2c, ppo, dqn, pqn, sac, td3, tqc, crossq"
+    online = "pg, a2c, ppo, mappo, dqn, pqn, sac, td3, tqc, crossq"
     assert f"num_envs is a setting of {online}, not bc" in capsys.readouterr().err
 
 

@@ -80,7 +80,7 @@ def test_a_wrong_file_is_refused_by_name(tmp_path, text, message):
         ({"env": "CartPol-v1"}, ValueError, "Did you mean 'CartPole-v1'"),
         ({"epoch": 4}, ValueError, "Did you mean 'epochs'"),
         ({"lr": 0.1}, ValueError, "Did you mean 'learning_rate'"),
-        ({"algorithm": "a2c", "epochs": 4}, ValueError, "a setting of ppo, pqn, not a2c"),
+        ({"algorithm": "a2c", "epochs": 4}, ValueError, "a setting of ppo, mappo, pqn, not a2c"),
         ({"steps": 0}, ValueError, "steps must be at least 1"),
         ({"steps": 1e30}, ValueError, "steps must be at most"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),

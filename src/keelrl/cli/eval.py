@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from keelrl._support import score_text
+from keelrl._support import printable, score_text
 from keelrl.cli._parser import Parser, number
 
 
@@ -11,6 +11,9 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("policy", metavar="DIR", help="the run's folder")
     add_playing_options(parser)
     parser.add_argument("--video", metavar="FILE", help="also film an episode, as .gif or .mp4")
+    parser.add_argument(
+        "--opponent", metavar="random|DIR", help="who plays the other agents of a game"
+    )
     arguments = vars(parser.parse(argv))
 
     from keelrl.cli._output import print_json, stdout_reserved
@@ -27,6 +30,7 @@ def run(argv: Sequence[str]) -> int:
                 "std_return": result.std_return,
                 "mean_length": float(result.lengths.mean()),
             }
+            | {name: by for name in ("agent_returns", "win_rates") if (by := getattr(result, name))}
         )
     else:
         print(
@@ -34,6 +38,9 @@ def run(argv: Sequence[str]) -> int:
             f"(standard deviation {score_text(result.std_return)}, "
             f"from {score_text(result.returns.min())} to {score_text(result.returns.max())})"
         )
+        for agent, mean in result.agent_returns.items():
+            wins = f", winning {result.win_rates[agent]:.1%}" if result.win_rates else ""
+            print(f"  as {printable(agent)}: {score_text(mean)}{wins}")
         if arguments["video"]:
             print(f"Filmed an episode in {arguments['video']}")
     return 0

@@ -46,7 +46,9 @@ def _parser(argv: Sequence[str], algorithm: AlgorithmSource) -> Parser:
     parser.usage = "keelrl train ALGO ENV [options]"
     algorithms = f"{', '.join(ALGORITHMS)}, or your own as file.py:Name"
     parser.add_argument("algorithm", metavar="ALGO", help=algorithms)
-    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, or file.py:name")
+    parser.add_argument(
+        "env", metavar="ENV", help="a Gymnasium id, a PettingZoo module, or file.py:name"
+    )
     parser.add_argument("--out", metavar="DIR", help="a new folder (default: one under runs)")
     parser.add_argument("--config", metavar="FILE", help="a TOML file of the settings below")
     parser.add_argument(
@@ -97,5 +99,5 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-_METAVARS = {"dataset": "PATH", "mmap_dir": "DIR"}
+_METAVARS = {"dataset": "PATH", "mmap_dir": "DIR", "eval_opponent": "random|DIR"}
 _ALIASES = {_flag(theirs): _flag(ours) for theirs, ours in OTHER_LIBRARIES.items()}

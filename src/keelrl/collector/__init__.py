@@ -1,6 +1,10 @@
 """Runs a policy in a batch of environments and records what happens."""
 
 from keelrl.collector._acting import CompiledSteps
+from keelrl.collector._agents.collector import AgentCollector, MoveSource, Taken
+from keelrl.collector._agents.lineup import Lineup, sides_of
+from keelrl.collector._agents.packing import Packer, as_rollout
+from keelrl.collector._agents.stream import Moves, critic_view, joined
 from keelrl.collector._collector import LIVES, RECENT_EPISODES, Collector, RolloutSource
 from keelrl.collector._guard import (
     LEAST_LIMIT,

@@ -1,6 +1,5 @@
 """The collector of this process, and what it shares with the one for a cluster."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from keelrl import tree
 from keelrl._random import derive_seed
 from keelrl._support import score_text, whole_number
 from keelrl.collector._acting import ActionSampler, CompiledSteps, raw_action_like
-from keelrl.collector._guard import WHAT_TO_DO, OutlierGuard
+from keelrl.collector._guard import OutlierGuard, warn_of_glitch
 from keelrl.collector._masks import Masks
 from keelrl.envs import RESTARTED, CompiledEnv, Env
 from keelrl.nn import Policy, require_fit
@@ -112,13 +111,7 @@ class RolloutSource(ABC):
             self._has_warned = True
             step = self.steps // num_envs - outlier.steps_since
             in_run = f" (step {step * num_envs:,} of the run)" if num_envs > 1 else ""
-            warnings.warn(
-                f"Environment {outlier.env}, at step {step:,}{in_run}: {outlier.name} is "
-                f"{outlier.value:g}, far beyond its other values. It is taken for a glitch, and "
-                f"training sees an ordinary value in its place, as for any others. {WHAT_TO_DO}",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            warn_of_glitch(outlier, f"Environment {outlier.env}, at step {step:,}{in_run}")
 
     @abstractmethod
     def _collect(self, uniform: bool) -> tuple[Rollout, Sequence[float]]:
@@ -168,6 +161,8 @@ class Collector(RolloutSource):
     ) -> None:
         if not isinstance(env, Env):
             raise TypeError(f"Expected a batched environment, but got {env!r}. Use make_env on it.")
+        if env.agents is not None:
+            raise TypeError("A Collector plays one agent. Train several with keelrl.Trainer.")
         require_fit(policy, env.obs_spec, env.action_spec)
         super().__init__()
         self.env = env
@@ -220,8 +215,8 @@ class Collector(RolloutSource):
             "env": env_state,
             "obs": None if env_state is None else tree.leaves(tree.copy(self._obs)),
             "open_returns": self._open_returns.copy(),
-            "lives": self._lives.copy(),
-            "recurrent_state": self._state.copy(),
+            **({"lives": self._lives.copy()} if self._episodic_life else {}),
+            **({"recurrent_state": self._state.copy()} if self._state.size else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

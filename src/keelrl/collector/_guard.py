@@ -1,6 +1,7 @@
 """Keeps a simulator's glitches from the policy, the normalizers and replay."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -115,6 +116,16 @@ class OutlierGuard:
             yield self._obs[0], step.final_obs, step.obs
         if self._reward:
             yield self._reward, step.reward[:, None], self._reward.no_rows
+
+
+def warn_of_glitch(outlier: Outlier, where: str) -> None:
+    warnings.warn(
+        f"{where}: {outlier.name} is {outlier.value:g}, far beyond its other values. It is taken "
+        "for a glitch, and training sees an ordinary value in its place, as for any others. "
+        + WHAT_TO_DO,
+        RuntimeWarning,
+        stacklevel=4,
+    )
 
 
 def can_glitch(spec: Any) -> bool:

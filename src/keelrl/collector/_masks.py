@@ -46,6 +46,19 @@ class Masks:
 
         return tree.map_leaves(draw, self._action_specs)
 
+    def allow(self, obs: Tree, action: Tree) -> Array:
+        """Whether each of a batch of actions is legal."""
+        legal = joined_mask(obs, is_stacked=self._is_stacked)
+        pairs = zip(tree.leaves(self._action_specs), tree.leaves(action), strict=True)
+        values = [
+            (leaf.astype(np.int64) - spec.low.astype(np.int64)).reshape(len(legal), -1)
+            for spec, leaf in pairs
+            if isinstance(spec, DiscreteLeaf)
+        ]
+        chosen = np.take_along_axis(legal, np.concatenate(values, 1) + self._starts, 1)
+        allowed: Array = (chosen | ~np.logical_or.reduceat(legal, self._starts, -1)).all(1)
+        return allowed
+
     def warn_if_empty(self, obs: Tree, who: Callable[..., str]) -> None:
         """`who` names whoever had to act, from the index of their observation."""
         if self._has_warned:

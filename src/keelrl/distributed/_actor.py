@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from keelrl.collector import Collector
+from keelrl.collector import AgentCollector, Collector, Lineup
 from keelrl.envs import Env, EnvSource, Failure, answer_call, read_stacks, write_stacks
-from keelrl.nn import load_attributes, load_weights
-from keelrl.records import Array, Rollout
+from keelrl.nn import Policy, load_attributes, load_weights
+from keelrl.records import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +30,16 @@ class RolloutRequest:
     version: int
     weights: dict[str, Array]
     attributes: dict[str, Any]  # of a user's modules, outside their weights
-    epsilon: float | None
+    epsilons: list[float | None]
     uniform: bool
+    steps: int | None  # for several agents, whose rollouts have no fixed length
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutResult:
     version: int  # of the weights that chose its actions
-    rollout: Rollout
-    returns: Sequence[float]
+    rollout: Any  # a `Rollout`, or for several agents each group's moves
+    returns: Sequence[Any]
 
 
 class Actor:
@@ -47,7 +48,7 @@ class Actor:
         sys.path += [folder for folder in setup.import_path if folder not in sys.path]
         self._setup, self._indices = setup, indices
         self._env: Env | None = None
-        self._collector: Collector | None = None
+        self._collector: Collector | AgentCollector | None = None
 
     def read_stacks(self) -> list[Any] | Failure:
         """The statistics of each environment's wrappers. The first call makes the environments."""
@@ -70,9 +71,15 @@ class Actor:
             policy: Any = collector.policy
             load_weights(policy, request.weights)
             load_attributes(policy, request.attributes)
-            if request.epsilon is not None:
-                policy.epsilon = request.epsilon
-            rollout, returns = collector._collect(request.uniform)
+            for each, epsilon in zip(policies_in(policy), request.epsilons, strict=True):
+                if epsilon is not None:
+                    each.epsilon = epsilon
+            collected: Any
+            if isinstance(collector, Collector):
+                collected = collector._collect(request.uniform)
+            else:
+                collected = collector._take(request.steps or 1, request.uniform)
+            rollout, returns = collected
         except Exception as error:
             return Failure.of(error)
         return RolloutResult(version=request.version, rollout=rollout, returns=returns)
@@ -88,10 +95,11 @@ class Actor:
         if self._env is not None:
             self._env.close()
 
-    def _get_collector(self, seed: int) -> Collector:
+    def _get_collector(self, seed: int) -> Collector | AgentCollector:
         if self._collector is None:
             policy, options = pickle.loads(self._setup.policy), self._setup.collector_options
-            self._collector = Collector(self._make_env(), policy, seed=seed, **options)
+            kind: Any = AgentCollector if isinstance(policy, Lineup) else Collector
+            self._collector = kind(self._make_env(), policy, seed=seed, **options)
         return self._collector
 
     def _make_env(self) -> Env:
@@ -107,3 +115,7 @@ class Actor:
                     options.get("frame_stack", 1),
                 )
         return self._env
+
+
+def policies_in(module: torch.nn.Module) -> list[Any]:
+    return [each for each in module.modules() if isinstance(each, Policy)]

@@ -3,6 +3,7 @@
 from keelrl._capture import noise_like
 from keelrl.nn._actions import PRACTICALLY_UNBOUNDED, GaussianHead
 from keelrl.nn._actor_critic import DEFAULT_LOG_STD, ActorCritic
+from keelrl.nn._agents import AgentPolicies
 from keelrl.nn._attributes import (
     PLAIN,
     Encoder,
@@ -44,6 +45,7 @@ __all__ = [
     "MLP",
     "ActorCritic",
     "Adam",
+    "AgentPolicies",
     "BatchRenorm",
     "Categorical",
     "Critics",

@@ -22,7 +22,13 @@ from keelrl.nn._masks import made_legal, obeying_mask
 from keelrl.nn._memory import Recurrent, features_by, raw_obs
 from keelrl.nn._mlp import ACTIVATIONS
 from keelrl.nn._normalizer import Normalizer, ObsNormalizers
-from keelrl.nn._policy_file import Construction, Preprocessing, noting_construction, save_policy
+from keelrl.nn._policy_file import (
+    Construction,
+    Preprocessing,
+    noting_construction,
+    policy_state,
+    write_policy_file,
+)
 from keelrl.nn._recurrence import refuse_recurrence
 from keelrl.nn._torch import require_numpy_bridge, to_tensor
 from keelrl.nn._traits import NO_TRAITS, asked_traits
@@ -279,7 +285,7 @@ class Policy(nn.Module, ABC):
         Args:
             path: The file, whose name usually ends in `.safetensors`. It is replaced in one step.
         """
-        save_policy(self, Path(path).expanduser())
+        write_policy_file(Path(path).expanduser(), policy_state(self))
 
     def extra_repr(self) -> str:
         return f"obs_spec={self.obs_spec}, action_spec={self.action_spec}"

@@ -4,6 +4,7 @@
 | "actor_critic", "q", ...      | our class, from `options`                                  |
 | "algorithm"                   | a user's algorithm, whose `build` made or changed it       |
 | "class"                       | a user's class, from the arguments that it was called with |
+| "agents"                      | one of the above for each of its `groups`                  |
 """
 
 from __future__ import annotations
@@ -69,9 +70,15 @@ def noting_construction(constructor: Callable[..., None]) -> Callable[..., None]
     return construct
 
 
-def save_policy(policy: Policy, path: Path) -> None:
+def write_policy_file(path: Path, state: dict[str, Any]) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as policy.safetensors.")
+    with _storage.explaining_write_failures(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    _storage.save(path, state)
+
+
+def policy_state(policy: Policy) -> dict[str, Any]:
     state = {
         "obs_spec": policy.obs_spec.to_json(),
         "action_spec": policy.action_spec.to_json(),
@@ -83,9 +90,7 @@ def save_policy(policy: Policy, path: Path) -> None:
         "preprocessing": asdict(policy._preprocessing),
         "traits": policy._traits.to_json(),
     }
-    with _storage.explaining_write_failures(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    _storage.save(path, state | _recipe(policy))
+    return state | _recipe(policy)
 
 
 def restored(argument: Any, network: Any) -> Any:

@@ -9,10 +9,9 @@ from typing import Any
 
 from keelrl._storage import State
 from keelrl.algorithms import OffPolicyConfig
-from keelrl.collector import LIVES, Collector, RolloutSource
-from keelrl.distributed import RayCollector, connected
+from keelrl.collector import LIVES, AgentCollector, Collector
+from keelrl.distributed import ActorPool, RayAgentCollector, RayCollector, connected
 from keelrl.envs import Env, EnvSource, read_statistics, restore_statistics
-from keelrl.nn import Policy
 from keelrl.specs import Spec
 from keelrl.training._plan import Plan
 
@@ -26,13 +25,18 @@ class RemoteEnv:
     obs_spec: Spec
     action_spec: Spec
     num_envs: int
-    _collector: RayCollector | None = field(default=None, repr=False)
+    agents: tuple[str, ...] | None = None
+    _collector: ActorPool | None = field(default=None, repr=False)
+    _mask: str | None = field(default=None, repr=False)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of each environment, as `Env.call` does."""
         return self._actors().call(name, *args, **kwargs)
 
-    def _actors(self) -> RayCollector:
+    def _offered_mask(self) -> str | None:
+        return self._mask
+
+    def _actors(self) -> ActorPool:
         if self._collector is None:
             raise RuntimeError("Ray's actors are not running. Use call while the trainer is open.")
         return self._collector
@@ -43,10 +47,12 @@ class Environments:
     """
     Attributes:
         frames_stacked: By keelrl. It is 1 if the observations come as stacks.
+        collector_for: From a policy to a `RolloutSource`, or for several agents from a `Lineup` to
+            a `MoveSource`.
     """
 
     env: Env | RemoteEnv
-    collector_for: Callable[[Policy], RolloutSource]
+    collector_for: Callable[[Any], Any]
     frames_stacked: int = 1
 
     @property
@@ -88,18 +94,13 @@ def environments(
         "worker_timeout": run.worker_timeout,
         "restart_workers": run.restart_workers,
     }
-    collector_options: dict[str, Any] = {
-        "rollout_steps": plan.config.rollout_steps,
-        "clip_reward": run.clip_reward,
-        "episodic_life": run.episodic_life,
-        "capture": plan.config.capture,
-    }
     if run.ray is None:
         if run.actors:
             warnings.warn("actors does nothing without ray. Set ray too.", RuntimeWarning, 2)
         env_options |= stacking
         with source.open(required_num_envs, default_num_envs=run.num_envs, **env_options) as env:
-            here = partial(Collector, env, seed=run.seed, **collector_options)
+            kind = Collector if env.agents is None else AgentCollector
+            here = partial(kind, env, seed=run.seed, **_collector_options(plan, env))
             yield Environments(env, here, _frames_stacked(env))
         return
 
@@ -113,12 +114,16 @@ def environments(
     packed = source.pack(run.backend)
     with source.open(1, backend=run.backend, **stacking) as env:  # faults show before Ray starts
         env_options["frame_stack"] = _frames_stacked(env)
-        remote = RemoteEnv(env.obs_spec, env.action_spec, run.num_envs)
+        remote = RemoteEnv(env.obs_spec, env.action_spec, run.num_envs, env.agents)
+        collector_options = _collector_options(plan, env)
+        if plan.config.masked is None:
+            env.reset(seed=run.seed)
+            remote._mask = env._offered_mask()
     with ExitStack() as stack:
 
-        def on_the_cluster(policy: Policy) -> RolloutSource:
+        def on_the_cluster(policy: Any) -> ActorPool:
             assert run.ray is not None
-            collector = RayCollector(
+            collector = (RayCollector if remote.agents is None else RayAgentCollector)(
                 stack.enter_context(connected(run.ray)),
                 packed,
                 policy,
@@ -134,6 +139,29 @@ def environments(
             return stack.enter_context(closing(collector))
 
         yield Environments(remote, on_the_cluster, env_options["frame_stack"])
+
+
+def _collector_options(plan: Plan, env: Env) -> dict[str, Any]:
+    run, config = plan.run, plan.config
+    options = {"clip_reward": run.clip_reward, "capture": config.capture}
+    if env.agents is None:
+        for_several = {
+            "central_critic, which mappo has,": getattr(config, "central_critic", False),
+            "agent_groups": run.agent_groups,
+            "opponent_pool": run.opponent_pool,
+            "eval_opponent": run.eval_opponent,
+        }
+        for name in filter(for_several.__getitem__, for_several):
+            raise ValueError(
+                f"{name} is for several agents, but the environment has one. "
+                "Give a PettingZoo environment, or train without that, as with plain ppo."
+            )
+        return options | {"rollout_steps": config.rollout_steps, "episodic_life": run.episodic_life}
+    if run.episodic_life:
+        raise ValueError("episodic_life is for a single agent, since info has one count of lives.")
+    if len(env.agents) < 2 and (run.opponent_pool or run.eval_opponent):
+        raise ValueError("opponent_pool and eval_opponent need a game of two agents or more.")
+    return options | {"replace_outliers": config.replace_outliers}
 
 
 def _frames_stacked(env: Env) -> int:

@@ -11,7 +11,7 @@ FIXED_WHILE_RUNNING = {
     *("hidden", "critic_hidden", "activation", "normalize_obs", "log_std", "dueling"),
     *("optimizer", "max_grad_norm", "rollout_steps", "capture", "action_noise"),
     *("buffer_size", "n_step", "frame_stack", "mmap_dir", "prioritized", "priority_alpha"),
-    *("hindsight", "hindsight_share"),
+    *("hindsight", "hindsight_share", "masked", "recurrent", "recurrent_size", "central_critic"),
 }
 # These can change what the saved numbers mean and leave their shapes, so loading would not notice.
 _FIXED_FOR_GOOD = "activation", "frame_stack"

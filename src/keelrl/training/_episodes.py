@@ -1,27 +1,23 @@
 """Plays a number of whole episodes, to be scored or recorded."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from keelrl import tree
 from keelrl._random import derive_seed
-from keelrl._support import located, whole_number
-from keelrl.envs import Env, EnvSource, frozen_statistics
+from keelrl._support import whole_number
+from keelrl.envs import Env, EnvSource
 from keelrl.nn import (
-    Policy,
-    Preprocessing,
-    require_fit,
     suitable_threads,
     using_threads,
-    usual_modes,
 )
-from keelrl.specs import Spec
+from keelrl.records import Array
+from keelrl.training._players import Player
 from keelrl.tree import Tree
 
 _ENVS_AT_ONCE = 16
@@ -30,59 +26,18 @@ _SUSPICIOUS_LENGTH = 30_000  # steps; Atari's own limit is 27,000
 
 @dataclass(slots=True, kw_only=True)
 class PlayedEpisode:
-    """One episode. If they are kept, `steps` are each one's outcome, action and reward."""
+    """One episode. If they are kept, `steps` are each one's outcome, action and reward.
 
-    total: float
+    With several agents, `total` has one entry for each, and `side` marks the player's own.
+    """
+
+    total: Any
+    side: Array | None
     length: int
     terminated: bool
     truncated: bool
     first_obs: Tree
     steps: list[tuple[Tree, Tree, float]]
-
-
-class Player:
-    """Chooses actions by a policy, or by a function from a batch of observations to actions."""
-
-    def __init__(self, policy: Policy | Callable[[Tree], Any], *, sample: bool) -> None:
-        if sample and not isinstance(policy, Policy):
-            raise ValueError("sample needs a policy. A function draws its actions as it likes.")
-        self._policy, self._sample = policy, sample
-        self.preprocessing = (
-            policy._preprocessing if isinstance(policy, Policy) else Preprocessing()
-        )
-
-    def obs_spec_in(self, source: EnvSource) -> Spec:
-        if isinstance(self._policy, Policy):
-            return self._policy.obs_spec
-        with source.open(backend="gymnasium") as env:
-            return env.obs_spec
-
-    @contextmanager
-    def at_home_in(self, env: Env) -> Iterator[None]:
-        """Hold the statistics of its wrappers at those that the policy was trained with."""
-        if isinstance(self._policy, Policy):
-            require_fit(self._policy, env.obs_spec, env.action_spec)
-        with frozen_statistics(
-            env, self.preprocessing.statistics, are_needed=isinstance(self._policy, Policy)
-        ):
-            yield
-
-    def act(self, obs: Tree, env: Env, rng: np.random.Generator) -> Tree:
-        if isinstance(self._policy, Policy):
-            with usual_modes():
-                return self._policy.act(obs, deterministic=not self._sample, rng=rng)
-        with torch.no_grad():
-            actions = self._policy(tree.copy(obs))
-        if isinstance(actions, torch.Tensor):
-            actions = actions.cpu().numpy()
-        try:
-            return tree.copy(env.action_spec.cast(actions, (env.num_envs,), name="actions"))
-        except (TypeError, ValueError) as error:
-            advice = (
-                f"The function gets a batch of {env.num_envs} observations, and must return an "
-                "action for each. For a function f of one, give: lambda obs: [f(o) for o in obs]"
-            )
-            raise type(error)(located(self._policy, f"{error} {advice}")) from None
 
 
 class Episodes:
@@ -112,7 +67,8 @@ class Episodes:
         remaining = (self.episodes + np.arange(env.num_envs)[::-1]) // env.num_envs
         seed, max_steps = derive_seed(self.seed, "evaluation"), self.max_steps
         rng = np.random.default_rng(seed)
-        totals, ages = np.zeros(env.num_envs), np.zeros(env.num_envs, np.int64)
+        totals = np.zeros((env.num_envs, len(env.agents)) if env.agents else env.num_envs)
+        ages = np.zeros(env.num_envs, np.int64)
         kept: dict[int, tuple[Tree, list[Any]]] = {}
         obs, cut = env.reset(seed=seed), 0
         while remaining.any():
@@ -121,7 +77,7 @@ class Episodes:
                 obs = env.reset()
                 totals[:], ages[:] = 0, 0
                 continue
-            actions = player.act(obs, env, rng)
+            actions = player.act(obs, env, rng, ages == 0)
             step = env.step(actions)
             for index in np.flatnonzero(counting).tolist() if keep_steps else ():
                 _, steps = kept.setdefault(index, (tree.take(obs, index), []))
@@ -133,7 +89,7 @@ class Episodes:
                     )
                 )
             obs = step.obs
-            totals += step.reward
+            totals += player.note(step, env)
             ages += 1
             ended = step.terminated | step.truncated
             for index in np.flatnonzero(counting & (ended | (ages == max_steps))).tolist():
@@ -141,7 +97,8 @@ class Episodes:
                 cut += not ended[index]
                 first_obs, steps = kept.pop(index, (None, []))
                 yield PlayedEpisode(
-                    total=totals[index],
+                    total=totals[index].copy(),
+                    side=player.side_in(index),
                     length=ages[index],
                     terminated=step.terminated[index],
                     truncated=step.truncated[index] or not ended[index],

@@ -1,8 +1,8 @@
 """Scores a policy on whole episodes."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from keelrl.nn import Network, Policy, using_threads
 from keelrl.records import Array
 from keelrl.training._config_file import StoredRun
 from keelrl.training._directory import RunDirectory
-from keelrl.training._episodes import Episodes, Player
+from keelrl.training._episodes import Episodes, PlayedEpisode
+from keelrl.training._players import RANDOM, Player
 from keelrl.training._policy_file import load_policy
 from keelrl.training._video import film
 
@@ -26,12 +27,19 @@ class Evaluation:
     """The episodes that were played.
 
     Attributes:
-        returns: The undiscounted return of each, `[episodes]`.
+        returns: The undiscounted return of each, `[episodes]`. With several agents it is their
+            mean, and against an opponent the mean of those that the policy played.
         lengths: The steps in each, `[episodes]`.
+        agent_returns: With several agents, the mean return of each. Against an opponent, it is
+            over the games in which the policy played that agent.
+        win_rates: Against an opponent, the share of those games that the policy won, by ending
+            with a higher return than each of the opponent's agents.
     """
 
     returns: Array
     lengths: Array
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    win_rates: dict[str, float] = field(default_factory=dict)
 
     @property
     def episodes(self) -> int:
@@ -53,13 +61,24 @@ class Evaluation:
         return f"Evaluation(episodes={self.episodes}, mean_return={mean}, std_return={std})"
 
     @classmethod
-    def _of(cls, scores: list[tuple[float, int]]) -> "Evaluation":
-        returns, lengths = zip(*scores, strict=True)
-        return cls(returns=np.array(returns), lengths=np.array(lengths))
+    def _of(cls, played: Iterable[PlayedEpisode], agents: tuple[str, ...] | None) -> "Evaluation":
+        scores = [(each.total, each.length, each.side) for each in played]
+        totals, lengths, sides = map(np.array, zip(*scores, strict=True))
+        if agents is None:
+            return cls(returns=totals, lengths=lengths)
+        returns = totals.mean(1, where=sides)
+        wins = returns > totals.max(1, where=~sides, initial=-np.inf)
+        seats = [(agent, i, sides[:, i]) for i, agent in enumerate(agents) if sides[:, i].any()]
+        return cls(
+            returns=returns,
+            lengths=lengths,
+            agent_returns={agent: float(totals[games, i].mean()) for agent, i, games in seats},
+            win_rates={a: float(wins[games].mean()) for a, _, games in seats if not sides.all()},
+        )
 
 
 def evaluate(
-    policy: Policy | Callable[[Any], Any] | str | os.PathLike[str],
+    policy: Policy | Callable[[Any], Any] | Mapping[str, Any] | str | os.PathLike[str],
     env: Any = None,
     *,
     episodes: int = 100,
@@ -70,12 +89,14 @@ def evaluate(
     network: Network | None = None,
     device: str | torch.device = "cpu",
     algorithm: Any = None,
+    opponent: Any = None,
 ) -> Evaluation:
     """Play whole episodes and score them, changing nothing in the policy.
 
     Args:
         policy: A policy; the folder of a run to load one from; or a function that takes a batch of
-            observations, as arrays of shape `[batch, ...]`, and returns a batch of actions.
+            observations, as arrays of shape `[batch, ...]`, and returns a batch of actions. For
+            several agents it may also be a dict with a policy, a function or "random" for each.
         env: Anything that `make_env` takes. An id gives Gymnasium's own environment, and never the
             compiled one. The default is the run's environment.
         episodes: How many to play. Up to 16 are played side by side.
@@ -86,23 +107,25 @@ def evaluate(
         network: For a run's folder, as in `load_policy`.
         device: For a run's folder, as in `load_policy`.
         algorithm: For a run's folder, as in `load_policy`.
+        opponent: Who plays the other agents: "random", or anything that `policy` can be. `policy`
+            then takes each side in turn. Without one, it plays all the agents.
 
     Raises:
         ValueError: There is no environment to play in, or the policy was made for another.
     """
     games = Episodes(episodes=episodes, seed=seed, max_steps=max_steps)
     loading = {"network": network, "device": device, "algorithm": algorithm}
-    player, source = player_and_env(policy, env, sample=sample, **loading)
+    player, source = player_and_env(policy, env, sample=sample, opponent=opponent, **loading)
     if video is not None:
         with using_threads(1):
             options = {"seed": derive_seed(games.seed, "video"), "max_steps": games.max_steps}
             film(player, source, Path(video).expanduser(), **options)
     with games.environments(player, source) as batch:
-        return Evaluation._of([(each.total, each.length) for each in games.play(player, batch)])
+        return Evaluation._of(games.play(player, batch), batch.agents)
 
 
 def player_and_env(
-    policy: Any, env: Any, *, sample: bool, **loading: Any
+    policy: Any, env: Any, *, sample: bool, opponent: Any = None, **loading: Any
 ) -> tuple[Player, EnvSource]:
     """Both, taking from a run's folder whichever was not given."""
     if isinstance(policy, (str, os.PathLike)):
@@ -112,10 +135,13 @@ def player_and_env(
             directory = RunDirectory(path.parent if path.is_file() else path)
             directory.require_run()
             env = StoredRun.read(directory.config).env_source()
-    elif not callable(policy) or isinstance(policy, type):
+    elif not (callable(policy) or isinstance(policy, Mapping)) or isinstance(policy, type):
         raise TypeError(
             f"Expected a policy, the folder of a run or a function, but got {policy!r}."
         )
     if env is None:
         raise ValueError("There is no environment to play in: a policy has none. Give one as env=.")
-    return Player(policy, sample=sample), EnvSource.of(env)
+    if isinstance(opponent, (str, os.PathLike)) and opponent != RANDOM:
+        opponent = load_policy(opponent, device=loading.get("device", "cpu"))
+    player = Player(policy, sample=sample, opponent=opponent)
+    return player, player.adapted(EnvSource.of(env))

@@ -34,6 +34,7 @@ from keelrl.training._loops import (
     on_policy_loop,
     progress_of,
 )
+from keelrl.training._masking import with_masked_settled
 from keelrl.training._plan import Plan
 from keelrl.training._reference_env import reference_source
 
@@ -48,10 +49,14 @@ class Learner(ABC):
     """
 
     dataset_statistics: State | None = None
+    dataset_info: DatasetInfo | None = None
+    reference_scores: tuple[float, float] | None = None
+    _reference_env: RecordedEnv | None = None
 
     def __init__(
         self, plan: Plan, envs: Environments, network: Network | None, dataset: Dataset | None
     ) -> None:
+        plan = with_masked_settled(plan, envs.obs_spec, envs.action_spec, dataset)
         self.plan, self.env = plan, envs.env
         self.algorithm: Any = plan.algorithm.kind(
             envs.obs_spec,
@@ -62,11 +67,16 @@ class Learner(ABC):
             seed=plan.run.seed,
         )
         self.buffer: ReplayBuffer | None = None
-        self.dataset_info: DatasetInfo | None = None if dataset is None else dataset.info
+        self.dataset_info = None if dataset is None else dataset.info
         self.reference_scores = None if dataset is None else dataset.info.reference_scores
         self._reference_env = None if dataset is None else dataset._reference_env
         self._recorded_in = None if dataset is None else dataset.info.env_id
         self._evaluation_sources: dict[EnvSource, EnvSource] = {}
+
+    @property
+    def algorithms(self) -> list[Any]:
+        """One for each group of agents."""
+        return [self.algorithm]
 
     def evaluation_source(self, source: EnvSource) -> EnvSource:
         """Where to evaluate: `source`, unless the dataset's reference scores belong to a variant.

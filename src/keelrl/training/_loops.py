@@ -78,8 +78,6 @@ def off_policy_runs(
     _leave_outliers_to(collector, algorithm)
     if algorithm.config.replace_outliers and not collector.steps:
         replace_outliers(buffer)  # which a dataset may have filled
-    report = algorithm._updater.report
-    priorities = buffer.sampler if isinstance(buffer.sampler, Prioritized) else None
     compiled = CompiledLoop(algorithm, collector, buffer, steps)
 
     while collector.steps < steps:
@@ -95,22 +93,31 @@ def off_policy_runs(
         buffer.extend(rollout)
         algorithm.policy.update_normalizers(rollout.obs)
 
-        results: dict[str, Tensor] = {}
-        for _ in range(config._updates_by(collector.steps) - earned_before):
-            if priorities:
-                priorities.beta = config._beta_at(share_done)
-            batch = algorithm.draw_batch(buffer)
-            results |= algorithm.update(batch, progress=share_done)
-            td_error = results.pop("td_error", None)
-            if priorities:
-                if td_error is None:
-                    problem = 'prioritized needs learn to return "td_error", one for each row.'
-                    raise ValueError(
-                        located(algorithm._updater.author_of(algorithm.learn), problem)
-                    )
-                report(results)  # so that a NaN is called divergence, not a bad priority
-                buffer.update_priorities(batch.id, td_error)
-        yield progress_of(algorithm, collector, report(results) if results else {})
+        earned = config._updates_by(collector.steps) - earned_before
+        metrics = learn_from_replay(algorithm, buffer, earned, share_done)
+        yield progress_of(algorithm, collector, metrics)
+
+
+def learn_from_replay(
+    algorithm: OffPolicyAlgorithm, buffer: ReplayBuffer, updates: int, share_done: float
+) -> dict[str, float]:
+    """Take so many updates, and return the latest of each metric."""
+    report = algorithm._updater.report
+    priorities = buffer.sampler if isinstance(buffer.sampler, Prioritized) else None
+    results: dict[str, Tensor] = {}
+    for _ in range(updates):
+        if priorities:
+            priorities.beta = algorithm.config._beta_at(share_done)
+        batch = algorithm.draw_batch(buffer)
+        results |= algorithm.update(batch, progress=share_done)
+        td_error = results.pop("td_error", None)
+        if priorities:
+            if td_error is None:
+                problem = 'prioritized needs learn to return "td_error", one for each row.'
+                raise ValueError(located(algorithm._updater.author_of(algorithm.learn), problem))
+            report(results)  # so that a NaN is called divergence, not a bad priority
+            buffer.update_priorities(batch.id, td_error)
+    return report(results) if results else {}
 
 
 def offline_loop(algorithm: BatchAlgorithm, dataset: Dataset, *, steps: int) -> Iterator[Progress]:

@@ -57,6 +57,20 @@ class RunConfig(Settings):
     eval_every: int = setting(0, "steps between evaluations; 0 never evaluates", at_least=0)
     eval_episodes: int = setting(10, "episodes in each evaluation", at_least=1)
     stop_at_return: float | None = setting(None, "stop when the last 100 episodes average this")
+    exact_resume: bool | None = setting(
+        None,
+        "resume Python environments in mid-episode, by replaying it; "
+        "by default, with memory, masks, nested actions, goals or several agents",
+    )
+    agent_groups: tuple[str, ...] = setting(
+        (), "agents that share a policy, as in: agent_0,agent_1 chasers=adversary_*"
+    )
+    share_policies: bool = setting(True, "let any other agents with equal spaces share one too")
+    opponent_pool: int = setting(
+        0, "past policies to keep, and to meet in half of the games", at_least=0, at_most=1024
+    )
+    opponent_every: int = setting(20_000, "steps between additions to that pool", at_least=1)
+    eval_opponent: str | None = setting(None, "whom evaluations play: random, or a run's folder")
     tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
 
     def __post_init__(self) -> None:
@@ -83,6 +97,9 @@ class OfflineRunConfig(RunConfig):
     actors: int = fixed(0)
     episodic_life: bool = fixed(False)
     backend: str = fixed("gymnasium")
+    exact_resume: bool | None = fixed(False)
+    opponent_pool: int = fixed(0)
+    opponent_every: int = fixed(1)
 
 
 @dataclass(frozen=True, kw_only=True)

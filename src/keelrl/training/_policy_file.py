@@ -22,8 +22,8 @@ def load_policy(
     network: Network | None = None,
     device: str | torch.device = "cpu",
     algorithm: Any = None,
-) -> Policy:
-    """Load the policy of a run.
+) -> Any:
+    """Load the policy of a run: a `keelrl.nn.Policy`, or for several agents `AgentPolicies`.
 
     A policy with a network or a class of your own runs the Python file that it names, so load only
     runs that you trust.
@@ -57,6 +57,14 @@ def load_policy(
         raise
     except CheckpointError as error:
         raise CheckpointError(f"{error} {remedy}") from error
+    if state.get("kind") == "agents":
+        groups = {group["name"]: group["agents"] for group in state["groups"]}
+        policies = [_loaded(group["policy"], network, algorithm, file) for group in state["groups"]]
+        return nn.AgentPolicies(groups, policies).to(target).eval()
+    return _loaded(state, network, algorithm, file).to(target).eval()
+
+
+def _loaded(state: dict[str, Any], network: Network | None, algorithm: Any, file: Path) -> Policy:
     if state.get("kind") not in (*nn.KINDS.values(), "algorithm", "class"):
         raise CheckpointError(
             f"{file} holds no policy that this keelrl knows. Give a run's folder."
@@ -71,7 +79,7 @@ def load_policy(
         nn.load_attributes(policy, state.get("attributes", {}))
         nn.warn_of_other_layers(policy, state.get("layers"), f"The policy in {file}")
         policy._preprocessing = nn.Preprocessing(**state.get("preprocessing", {}))
-        return policy.to(target).eval()
+        return policy
 
 
 def _built(state: dict[str, Any], network: Network | None, algorithm: Any, file: Path) -> Policy:
@@ -104,7 +112,7 @@ def saved_specs(path: Path) -> tuple[Spec, Spec] | None:
     """The observation and action specs in a policy's file, or None if it cannot be read."""
     try:
         return _specs_in(_storage.load(path))
-    except (OSError, CheckpointError):
+    except (OSError, CheckpointError, KeyError):  # several agents have no one pair
         return None
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from keelrl.datasets import Episode, statistics_metadata, write_minari
 from keelrl.envs import Env, EnvSource
 from keelrl.nn import Network, Policy
 from keelrl.specs import nbytes_of
+from keelrl.training._agents.groups import folder_name
 from keelrl.training._episodes import Episodes, PlayedEpisode
 from keelrl.training._evaluation import Evaluation, player_and_env
+from keelrl.training._players import agent_specs
 from keelrl.tree import Tree
 
 _LARGEST_BATCHED_OBS = 4096  # bytes; every episode under way is held in memory
@@ -39,6 +42,9 @@ def record(
     Nothing is lost to compression. The dataset appears when it is whole, or not at all. It holds
     the environment's own observations, and not the stacks that `frame_stack` made of them.
 
+    With several agents, each agent's part in a game is one episode of the dataset. If there are
+    several groups, each gets a dataset of its own, in a subfolder with the group's name.
+
     Args:
         policy: A policy, the folder of a run, or a function, as in `evaluate`.
         path: A new folder for the dataset.
@@ -55,20 +61,49 @@ def record(
     is_stacked = player.preprocessing.frame_stack > 1
     metadata = _about(source) | statistics_metadata(player.preprocessing.statistics)
     obs_bytes = nbytes_of(player.obs_spec_in(source))
-    scores: list[tuple[float, int]] = []
+    scores: list[PlayedEpisode] = []
 
-    def recorded(batch: Env) -> Iterator[Episode]:
+    def recorded(batch: Env, agents: tuple[str, ...] = ()) -> Iterator[Episode]:
+        scores.clear()
         for played in games.play(player, batch, keep_steps=True):
-            scores.append((played.total, played.length))
-            yield _episode(played, is_stacked=is_stacked)
+            scores.append(replace(played, first_obs=None, steps=[]))
+            if batch.agents is None:
+                yield _episode(played, is_stacked=is_stacked)
+            for agent in agents:
+                lives = _lives(played, agent, (batch.agents or ()).index(agent))
+                yield from (_episode(life, is_stacked=False) for life in lives)
 
     with games.environments(
         player, source, one_at_a_time=obs_bytes > _LARGEST_BATCHED_OBS
     ) as batch:
         folder = Path(path).expanduser()
-        shown = batch._inner if is_stacked and batch._inner else batch
-        write_minari(folder, recorded(batch), shown.obs_spec, shown.action_spec, **metadata)
-    return Evaluation._of(scores)
+        if batch.agents is None:
+            shown = batch._inner if is_stacked and batch._inner else batch
+            write_minari(folder, recorded(batch), shown.obs_spec, shown.action_spec, **metadata)
+        for name, agents in player.groups.items():  # each plays the same games again
+            own = folder if len(player.groups) == 1 else folder / folder_name(name)
+            with player.at_home_in(batch):
+                write_minari(own, recorded(batch, agents), *agent_specs(batch)[agents[0]])
+    return Evaluation._of(scores, batch.agents)
+
+
+def _lives(game: PlayedEpisode, agent: str, column: int) -> Iterator[PlayedEpisode]:
+    """An agent's own episodes in a game, in which a step runs from one action to the next."""
+    before, life, reward = game.first_obs, None, 0.0
+    for number, (outcome, actions, _) in enumerate(game.steps, 1):
+        if before["acts"][column]:
+            action, reward = actions[agent], 0.0
+            if life is None:
+                life = replace(game, first_obs=before["observations"][agent], steps=[])
+        before, reward = outcome, reward + outcome["reward"][column]
+        terminated = outcome["terminated"][column]
+        ends = terminated or outcome["truncated"][column] or number == game.length
+        if life is not None and (ends or outcome["acts"][column]):
+            life.steps.append((outcome["observations"][agent], action, reward))
+            if ends:
+                flags = {"terminated": terminated, "truncated": not terminated}
+                yield replace(life, length=len(life.steps), **flags)
+                life = None
 
 
 def _episode(played: PlayedEpisode, *, is_stacked: bool) -> Episode:

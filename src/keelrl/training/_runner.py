@@ -18,8 +18,9 @@ from keelrl.collector import RECENT_EPISODES
 from keelrl.datasets import normalized
 from keelrl.envs import EnvSource, pooled_statistics
 from keelrl.errors import CheckpointError, DivergedError
-from keelrl.nn import OwnGenerators, Policy, Preprocessing, misfit
+from keelrl.nn import AgentPolicies, OwnGenerators, Policy, Preprocessing, misfit
 from keelrl.specs import Spec
+from keelrl.training._agents.learner import group_means
 from keelrl.training._collecting import Environments
 from keelrl.training._config_file import write_plan
 from keelrl.training._directory import RunDirectory
@@ -29,6 +30,8 @@ from keelrl.training._evaluation import evaluate
 from keelrl.training._learners import Learner
 from keelrl.training._loops import Progress
 from keelrl.training._metrics import MetricsLog
+from keelrl.training._players import RANDOM
+from keelrl.training._policy_file import load_policy
 from keelrl.training._signals import deferred_signals
 from keelrl.training._warm_up import warm_up
 
@@ -43,7 +46,7 @@ class Run:
 
     Attributes:
         path: The run's folder.
-        policy: The trained policy.
+        policy: The trained policy. For several agents, `policy["agent_0"]` is that agent's.
         steps: Transitions collected. Offline, the gradient steps.
         updates: Gradient steps.
         episodes: Training episodes that have ended.
@@ -57,7 +60,7 @@ class Run:
     """
 
     path: Path
-    policy: Policy
+    policy: Any
     steps: int
     updates: int
     episodes: int
@@ -89,7 +92,7 @@ class Runner:
         self.learner = learner
         self._envs, self._env_source, self._generators = envs, env_source, generators
         self._algorithm = learner.algorithm
-        self._policy: Policy = self._algorithm.policy
+        self._policy: Policy | AgentPolicies = self._algorithm.policy
         self._eval_return: float | None = None
         self._train_seconds = 0.0
         self._unlogged: dict[str, float] = {}  # the latest of each metric, since the last line
@@ -97,6 +100,9 @@ class Runner:
         self._noted: bytes | None = None
         self._is_training = False  # it stays true after an error, when nothing may be saved
         self._read_statistics()
+        self._opponent: Any = self.plan.run.eval_opponent
+        if self._opponent not in (None, RANDOM):  # now, so that a wrong path shows at once
+            self._opponent = load_policy(self._opponent, device=self._policy.device)
 
     def restore(self, state: State, specs: tuple[Spec, Spec] | None) -> None:
         """Go on from a checkpoint, which was trained on `specs` if those are known."""
@@ -111,7 +117,7 @@ class Runner:
                 self._envs.restore_statistics(state["wrappers"])
             self.learner.load_state_dict(state)
         self._read_statistics(state.get("wrappers"))
-        if specs and (problem := misfit(specs, (self._policy.obs_spec, self._policy.action_spec))):
+        if specs and (problem := misfit(specs, (self._envs.obs_spec, self._envs.action_spec))):
             warnings.warn(
                 f"{problem} What it has learned is now read in the new terms. "
                 "Unless you meant that, stop and put the environment back.",
@@ -134,7 +140,7 @@ class Runner:
         return is_settled and now.mean_return is not None and now.mean_return >= target
 
     def result(self) -> Run:
-        now, updater = self.progress(), self._algorithm._updater
+        now, updaters = self.progress(), [each._updater for each in self.learner.algorithms]
         return Run(
             path=self.directory.path,
             policy=self._policy,
@@ -144,8 +150,8 @@ class Runner:
             mean_return=now.mean_return,
             normalized_score=normalized(now.mean_return, self.learner.reference_scores),
             train_seconds=self._train_seconds,
-            captured=updater.is_captured(),
-            fallback=updater.fallback(),
+            captured=all(updater.is_captured() for updater in updaters),
+            fallback=next(filter(None, (updater.fallback() for updater in updaters)), None),
         )
 
     def turns(self, *, every_rollout: bool, show_progress: bool) -> Generator[Progress, None, None]:
@@ -183,7 +189,7 @@ class Runner:
                 stopping = finished or bool(stop_requests)
                 try:
                     if every_rollout and not stop_requests:
-                        if self._policy._preprocessing.statistics:
+                        if self._has_statistics:
                             self._read_statistics()
                         with self._generators.suspended():
                             yield replace(self._scored(now), metrics=now.metrics | scores)
@@ -266,16 +272,22 @@ class Runner:
         # Offline they have seen nothing, and the dataset's observations are what they are.
         statistics = known or (None if self.plan.is_offline else self._envs.read_statistics())
         pooled = pooled_statistics(statistics) or self.learner.dataset_statistics
-        self._policy._preprocessing = Preprocessing(self._envs.frames_stacked, pooled)
+        self._has_statistics = bool(pooled)
+        if isinstance(self._policy, Policy):
+            self._policy._preprocessing = Preprocessing(self._envs.frames_stacked, pooled)
         return statistics
 
     def _evaluate(self) -> dict[str, float]:
         run, source = self.plan.run, self.learner.evaluation_source(self._env_source)
         self._read_statistics()
         with self._seeded(derive_seed(run.seed, "evaluation")):
-            result = evaluate(self._policy, source, episodes=run.eval_episodes, seed=run.seed)
+            options: Any = {"episodes": run.eval_episodes, "opponent": self._opponent}
+            result = evaluate(self._policy, source, seed=run.seed, **options)
         self._eval_return = result.mean_return
         scores = {"eval_return": result.mean_return}
+        if isinstance(self._policy, AgentPolicies):
+            scores |= group_means(self._policy.groups, result.agent_returns, "eval_return")
+            scores |= group_means(self._policy.groups, result.win_rates, "win_rate")
         if (score := normalized(result.mean_return, self.learner.reference_scores)) is not None:
             scores["normalized_score"] = score
         return scores

@@ -1,5 +1,6 @@
 """Starting a run and taking one up again. Nothing is written until every check has passed."""
 
+import copy
 import os
 import warnings
 from collections.abc import Iterator
@@ -26,6 +27,9 @@ from keelrl.nn import (
     using_threads,
 )
 from keelrl.replay import Hindsight
+from keelrl.specs import Spec
+from keelrl.training._agents.groups import as_entries
+from keelrl.training._agents.learner import AgentsLearner
 from keelrl.training._algorithm_source import AlgorithmSource
 from keelrl.training._collecting import Environments, environments
 from keelrl.training._config_file import StoredRun, read_settings, write_plan
@@ -34,8 +38,10 @@ from keelrl.training._edits import check_edits
 from keelrl.training._footprint import require_room, require_room_for_envs
 from keelrl.training._goals import hindsight_for
 from keelrl.training._learners import Learner, OfflineLearner, OnlineLearner
+from keelrl.training._masking import warn_of_an_unused_mask
 from keelrl.training._metrics import summary_writer
 from keelrl.training._plan import Plan, checked_settings, make_plan
+from keelrl.training._players import RANDOM
 from keelrl.training._policy_file import network_again, saved_options, saved_specs
 from keelrl.training._presets import preset
 from keelrl.training._runner import Runner
@@ -67,13 +73,18 @@ def resolve_plan(
     """Keywords beat the config file, which beats the preset. Also gives a chosen `num_envs`."""
     algorithm = AlgorithmSource.of(algorithm)
     given = {name: _as_text(value) for name, value in settings.items()}
+    if "agent_groups" in given:
+        given["agent_groups"] = as_entries(given["agent_groups"])
     chosen = checked_settings(algorithm, given)
     if config is not None:
         chosen = read_settings(Path(config).expanduser(), algorithm) | chosen
     all_settings = preset(algorithm, source.task) | chosen
     plan = make_plan(algorithm, source.name, all_settings, own_network=_name_of(network))
     if plan.run.dataset is not None:  # so that a resume finds it from any folder
-        plan = replace(plan, run=replace(plan.run, dataset=str(locate(plan.run.dataset))))
+        plan = replace(plan, run=replace(plan.run, dataset=_located(plan.run.dataset)))
+    if (opponent := plan.run.eval_opponent) and opponent != RANDOM:
+        folder = str(Path(opponent).expanduser().absolute())
+        plan = replace(plan, run=replace(plan.run, eval_opponent=folder))
     if plan.run.ray and "rollout_steps" not in chosen and isinstance(plan.config, OffPolicyConfig):
         longer = max(plan.config.rollout_steps, _LEAST_REMOTE_ROLLOUT)
         plan = replace(plan, config=replace(plan.config, rollout_steps=longer))
@@ -163,6 +174,16 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, torch.device) else value
 
 
+def _located(dataset: str | os.PathLike[str]) -> str:
+    """It may also be a folder with a dataset for each group of agents, as `record` writes."""
+    try:
+        return str(locate(dataset))
+    except FileNotFoundError:
+        if not any((folder := Path(dataset).absolute()).glob("*/data/metadata.json")):
+            raise
+        return str(folder)
+
+
 def _moved_dataset(
     stored: Plan, given: str | os.PathLike[str] | None, directory: RunDirectory, *, resumes: bool
 ) -> str | None:
@@ -179,10 +200,10 @@ def _moved_dataset(
                 stacklevel=3,
             )
     elif given is not None:
-        return str(locate(given))
+        return _located(given)
     else:
         try:
-            locate(stored.run.dataset)
+            _located(stored.run.dataset)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"The run's dataset is no longer at {stored.run.dataset}. Give it with --dataset."
@@ -191,7 +212,7 @@ def _moved_dataset(
 
 
 def _hindsight(
-    plan: Plan, source: EnvSource, envs: Environments
+    plan: Plan, source: EnvSource, envs: Environments, obs_spec: Spec
 ) -> AbstractContextManager[Hindsight | None]:
     config, run = plan.config, plan.run
     if not isinstance(config, OffPolicyConfig) or config.hindsight is None:
@@ -200,7 +221,7 @@ def _hindsight(
         config.hindsight,
         config.hindsight_share,
         source,
-        envs.obs_spec,
+        obs_spec,
         local_env=envs.env if isinstance(envs.env, Env) and not run.workers else None,
         clip_reward=run.clip_reward,
     )
@@ -225,6 +246,8 @@ def _runner(
             "eval_every needs environments of its own, but a live one was given. "
             "Give an id or a factory."
         )
+    is_central = getattr(plan.config, "central_critic", False)
+    source = source.adapted(masked=bool(plan.config.masked), state=is_central)
     require_room_for_envs(plan, source, device)
     # Only code of the user's draws from torch's generators while it trains.
     may_draw = network is not None or not plan.algorithm.is_built_in
@@ -232,16 +255,26 @@ def _runner(
     with ExitStack() as stack:
         with generators.applied():
             envs = stack.enter_context(environments(plan, source, required_num_envs, checkpoint))
-            require_room(plan, envs, network, device)
             stack.enter_context(using_threads(run.threads or suitable_threads(envs.obs_spec)))
-            learner: Learner
-            if plan.is_offline:
-                learner = OfflineLearner(plan, envs, network)
-            else:
-                hindsight = stack.enter_context(_hindsight(plan, source, envs))
-                learner = OnlineLearner(
-                    plan, envs, network, resumes=bool(checkpoint), hindsight=hindsight
-                )
+
+            resumes = bool(checkpoint)
+
+            def learner_for(plan: Plan, own: Environments) -> Learner:
+                """Of the only agent, or of one group of them."""
+                is_shared = own is not envs and isinstance(network, torch.nn.Module)
+                encoder = copy.deepcopy(network) if is_shared else network
+                require_room(plan, own, encoder, device)
+                if plan.is_offline:
+                    return OfflineLearner(plan, own, encoder)
+                hindsight = stack.enter_context(_hindsight(plan, source, envs, own.obs_spec))
+                return OnlineLearner(plan, own, encoder, resumes=resumes, hindsight=hindsight)
+
+            has_agents = envs.env.agents is not None
+            learner = (
+                AgentsLearner(plan, envs, learner_for) if has_agents else learner_for(plan, envs)
+            )
+            if not plan.is_offline:
+                warn_of_an_unused_mask(plan, envs.env)
             runner = Runner(learner, envs, source, generators)
         del checkpoint  # this frame lasts as long as the run
         yield runner

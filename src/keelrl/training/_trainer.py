@@ -12,7 +12,7 @@ import torch
 
 from keelrl.algorithms import Algorithm
 from keelrl.envs import EnvSource
-from keelrl.nn import Network, Policy
+from keelrl.nn import Network
 from keelrl.training._loops import Progress
 from keelrl.training._runner import Run, Runner
 from keelrl.training._start import new_run, refuse_within_a_named_file, resolve_plan, stored_run
@@ -147,14 +147,13 @@ class Trainer:
 
     @property
     def algorithm(self) -> Any:
-        """The algorithm, with its networks and optimizers."""
+        """The algorithm, with its networks and optimizers. For several agents, index it by name."""
         return self._started().learner.algorithm
 
     @property
-    def policy(self) -> Policy:
-        """The policy that is being trained."""
-        policy: Policy = self.algorithm.policy
-        return policy
+    def policy(self) -> Any:
+        """The policy that is being trained. For several agents, index it by an agent's name."""
+        return self.algorithm.policy
 
     @property
     def env(self) -> Any:

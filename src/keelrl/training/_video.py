@@ -15,7 +15,7 @@ from keelrl._storage import write_atomically
 from keelrl._support import require
 from keelrl.envs import Camera, EnvSource
 from keelrl.records import Array
-from keelrl.training._episodes import Player
+from keelrl.training._players import Player
 
 _MOST_GIF_RATE = 30  # frames a second; browsers slow a GIF down that asks for much more
 _MOST_GIF_SECONDS = 60  # it is built in memory
@@ -33,8 +33,9 @@ def _episode(player: Player, camera: Camera, seed: int, max_steps: int) -> Itera
     rng = np.random.default_rng(seed)
     obs = camera.env.reset(seed=seed)
     yield camera.frame()
-    for _ in range(max_steps):
-        step = camera.env.step(player.act(obs, camera.env, rng))
+    for age in range(max_steps):
+        step = camera.env.step(player.act(obs, camera.env, rng, np.array([age == 0])))
+        player.note(step, camera.env)
         yield camera.frame()
         if step.terminated[0] or step.truncated[0]:
             return

@@ -1,0 +1,1 @@
+"""Training and playing with several agents: one algorithm and one policy for each group of them."""

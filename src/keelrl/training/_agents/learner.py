@@ -1,0 +1,211 @@
+"""Trains each group of agents with an algorithm of its own, on moves from the same games."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from keelrl._random import derive_seed
+from keelrl._storage import State
+from keelrl.collector import Lineup, Masks, Moves, MoveSource, Packer, as_rollout, critic_view
+from keelrl.nn import Policy, Traits, asking_for
+from keelrl.specs import Spec, as_spec, leaf_specs, mask_frames
+from keelrl.training._agents.algorithms import AgentAlgorithms
+from keelrl.training._agents.groups import Groups, folder_name, groups_of
+from keelrl.training._agents.pool import OpponentPool
+from keelrl.training._collecting import Environments
+from keelrl.training._learners import Learner
+from keelrl.training._loops import Progress, learn_from_replay
+from keelrl.training._plan import Plan
+from keelrl.training._players import agent_specs
+
+
+@dataclass(frozen=True, slots=True)
+class _Slots:
+    """To a group's learner, each of its agents in each game looks like one environment."""
+
+    obs_spec: Spec
+    action_spec: Spec
+    num_envs: int
+    agents = None
+
+
+class _Inbox:
+    """Where a group's learner would have its collector.
+
+    Attributes:
+        earning: Off-policy, the moves since the warm-up, which earn gradient steps.
+    """
+
+    def __init__(self, rows: int, slots: int, policy: Policy) -> None:
+        self.packer, self.masks, self.earning = Packer(rows, slots), Masks.of(policy), 0
+
+    def state_dict(self) -> State:
+        return {"packer": self.packer.state_dict(), "earning": self.earning}
+
+    def load_state_dict(self, state: State) -> None:
+        self.packer.load_state_dict(state["packer"])
+        self.earning = state["earning"]
+
+
+class AgentsLearner(Learner):
+    """`make_learner` makes a group's learner, as it would a single agent's."""
+
+    def __init__(
+        self, plan: Plan, envs: Environments, make_learner: Callable[[Plan, Environments], Learner]
+    ) -> None:
+        run, self.env = plan.run, envs.env
+        self._agents: tuple[str, ...] = envs.env.agents or ()
+        specs = agent_specs(envs.env)
+        self._groups: Groups = groups_of(specs, run.agent_groups, share=run.share_policies)
+        is_central = getattr(plan.config, "central_critic", False)
+        critic_obs_spec = as_spec(critic_view(leaf_specs(envs.obs_spec))) if is_central else None
+
+        self._members: dict[str, Any] = {}
+        with asking_for(Traits(critic_obs_spec=critic_obs_spec)):
+            for name, agents in self._groups.items():
+                slots: Any = _Slots(*specs[agents[0]], envs.num_envs * len(agents))
+                inbox = partial(_Inbox, plan.config.rollout_steps, slots.num_envs)
+                own_plan = self._plan_of(name, plan, slots)
+                self._members[name] = make_learner(own_plan, Environments(slots, inbox))
+
+        members = list(self._members.values())
+        self.plan = _settled(plan, envs, [member.plan for member in members])
+        algorithms = [member.algorithm for member in members]
+        self.algorithm = AgentAlgorithms(self._groups, algorithms, self.plan.config)
+        self.buffer = members[0].buffer
+        self._pool = None
+        if not plan.is_offline:
+            lineup = Lineup(self.algorithm.policy, with_past=run.opponent_pool > 0)
+            self._source: MoveSource = envs.collector_for(lineup)
+            if run.opponent_pool:
+                every, size = run.opponent_every, run.opponent_pool
+                self._pool = OpponentPool(lineup, size=size, every=every, seed=run.seed)
+
+    @property
+    def algorithms(self) -> list[Any]:
+        return list(self.algorithm)
+
+    def loop(self, steps: int, *, every_rollout: bool) -> Iterator[Progress]:
+        if self.plan.is_offline:
+            loops = [each.loop(steps, every_rollout=True) for each in self._members.values()]
+            for reports in zip(*loops, strict=True):
+                by_group = zip(self._groups, reports, strict=True)
+                yield self._progress({name: report.metrics for name, report in by_group})
+            return
+        while self._source.steps < steps:
+            share_done = self._source.steps / steps
+            for algorithm in self.algorithm:
+                algorithm.set_exploration(share_done)
+            if self._pool:
+                self._pool.advance(self._source.steps)
+            turn = self._on_policy_turn if self.buffer is None else self._off_policy_turn
+            yield self._progress(turn(share_done))
+
+    def progress(self) -> Progress:
+        return self._progress({})
+
+    def state_dict(self) -> State:
+        return {
+            "members": [member.state_dict() for member in self._members.values()],
+            "collector": None if self.plan.is_offline else self._source.state_dict(),
+            "pool": self._pool and self._pool.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        for member, saved in zip(self._members.values(), state["members"], strict=True):
+            member.load_state_dict(saved)
+        if not self.plan.is_offline:
+            self._source.load_state_dict(state["collector"])
+        if self._pool and state["pool"]:
+            self._pool.load_state_dict(state["pool"])
+
+    def _on_policy_turn(self, share_done: float) -> dict[str, dict[str, float]]:
+        """Collect until a group has a whole rollout, and no further, so that none grows stale."""
+        packers = {name: member._collector.packer for name, member in self._members.items()}
+        while True:
+            metrics = {
+                name: self._members[name].algorithm.update(rollout, progress=share_done)
+                for name, packer in packers.items()
+                if (rollout := packer.rollout()) is not None
+            }
+            if metrics:
+                return metrics
+            steps = min(packer.steps_needed for packer in packers.values())
+            for name, moves in self._take(steps, uniform=False).items():
+                packers[name].add(moves)
+
+    def _off_policy_turn(self, share_done: float) -> dict[str, dict[str, float]]:
+        config, metrics = self.algorithm.config, {}
+        uniform = self._source.steps < config.warmup_steps
+        for name, moves in self._take(config.rollout_steps, uniform=uniform).items():
+            if not (count := len(moves["slot"])):
+                continue
+            member = self._members[name]
+            algorithm, inbox, rate = member.algorithm, member._collector, config.updates_per_step
+            member.buffer._extend_rings(moves["slot"], as_rollout(moves))
+            algorithm.policy.update_normalizers(moves["obs"])
+            before, inbox.earning = inbox.earning, inbox.earning + count * (not uniform)
+            earned = int(inbox.earning * rate) - int(before * rate)
+            metrics[name] = learn_from_replay(algorithm, member.buffer, earned, share_done)
+        return metrics
+
+    def _take(self, steps: int, *, uniform: bool) -> dict[str, Moves]:
+        taken = self._source.take(steps, uniform=uniform)
+        for name, moves in taken.items():
+            if masks := self._members[name]._collector.masks:
+                masks.warn_if_empty(moves["obs"], partial(_mover, self._groups[name], moves))
+        return taken
+
+    def _progress(self, by_group: dict[str, dict[str, float]]) -> Progress:
+        metrics = {f"{g}/{name}": x for g, each in by_group.items() for name, x in each.items()}
+        steps, episodes, mean_return = self.algorithms[0].updates, 0, None
+        if not self.plan.is_offline:
+            source = self._source
+            steps, episodes, metrics = source.steps, source.episodes, metrics | source._metrics
+            if source.agent_returns is not None:
+                returns = dict(zip(self._agents, source.agent_returns.tolist(), strict=True))
+                mean_return = sum(returns.values()) / len(returns)
+                metrics |= group_means(self._groups, returns, "mean_return")
+        return Progress(
+            steps=steps,
+            updates=self.algorithm.updates,
+            episodes=episodes,
+            mean_return=mean_return,
+            metrics=metrics,
+        )
+
+    def _plan_of(self, group: str, plan: Plan, slots: _Slots) -> Plan:
+        """With the group's own seed, its own part of a dataset, and masks only if it has them."""
+        run, config = plan.run, plan.config
+        place = list(self._groups).index(group)
+        seed = derive_seed(run.seed, f"group {place}") % 2**63
+        dataset = run.dataset
+        if dataset is not None and (own := Path(dataset, folder_name(group))).is_dir():
+            dataset = str(own)
+        if config.masked and mask_frames(slots.obs_spec, slots.action_spec) is None:
+            config = replace(config, masked=False)
+        return replace(plan, run=replace(run, seed=seed, dataset=dataset), config=config)
+
+
+def group_means(groups: Groups, by_agent: dict[str, float], metric: str) -> dict[str, float]:
+    known = {
+        name: [by_agent[a] for a in agents if a in by_agent] for name, agents in groups.items()
+    }
+    return {f"{name}/{metric}": sum(each) / len(each) for name, each in known.items() if each}
+
+
+def _mover(agents: tuple[str, ...], moves: Moves, row: int) -> str:
+    env, place = divmod(int(moves["slot"][row]), len(agents))
+    return f"{agents[place]} in environment {env}"
+
+
+def _settled(plan: Plan, envs: Environments, of_groups: list[Plan]) -> Plan:
+    """With what the groups' learners have settled."""
+    config = replace(of_groups[0].config, masked=any(each.config.masked for each in of_groups))
+    if any(each.config != replace(config, masked=each.config.masked) for each in of_groups):
+        most = max(getattr(each.config, "buffer_size", 0) for each in of_groups)
+        raise ValueError(f"A group's dataset does not fit in replay. Set buffer_size to {most}.")
+    run = plan.run if plan.is_offline else replace(plan.run, num_envs=envs.num_envs)
+    return replace(plan, run=run, config=config)
