@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from keelrl.cli._parser import Parser
 
@@ -17,6 +18,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "file", metavar="FILE", help="ends in .pt2, .onnx, or .pt for TorchScript (C++ and Rust)"
     )
+    parser.add_argument("--agent", metavar="NAME", help="with several agents, whose policy")
     parser.add_own_code_options()
     options = parser.parse(argv)
 
@@ -26,10 +28,19 @@ def run(argv: Sequence[str]) -> int:
     file = Path(options.file)
     try:
         policy = load_policy(options.run, network=options.network, algorithm=options.algorithm)
-        export_policy(policy, file)
+        export_policy(policy if options.agent is None else _of_agent(policy, options.agent), file)
     except ExportError as error:
         print(f"keelrl export: {error}", file=sys.stderr)
         return 1
     print(f"Wrote {file}, which acted as the policy does on {sum(BATCH_SIZES)} observations.")
     print(f"Its inputs and outputs are described in {description_of(file)}.")
     return 0
+
+
+def _of_agent(policies: Any, agent: str) -> Any:
+    if not hasattr(policies, "groups"):
+        raise ValueError("The run has a single agent. Leave --agent out.")
+    try:
+        return policies[agent]
+    except KeyError as error:
+        raise ValueError(*error.args) from None

@@ -21,36 +21,42 @@ _TOLERANCE = 1e-4
 _ROUNDING, _PERTURBATIONS = 1e-5, 16
 
 
-def sample_batches(flat: FlatPolicy) -> list[tuple[Tree, Array]]:
-    """Batches of observations, each with the policy's actions. The same ones every time."""
+def sample_batches(flat: FlatPolicy) -> list[tuple[Tree, list[Array]]]:
+    """Batches of inputs, each with the policy's outputs. The same ones every time."""
     rng = np.random.default_rng(0)
     batches = [_observations(flat, size, rng) for size in BATCH_SIZES]
-    return [(obs, flat.policy.act(obs)) for obs in batches]
+    return [(given, flat.expected(given)) for given in batches]
 
 
-def check(flat: FlatPolicy, run: Runner, batches: list[tuple[Tree, Array]]) -> None:
-    for obs, expected in batches:
-        actions = run(flat.arguments(obs))
-        batch = f"For a batch of {len(expected)},"
-        if (actions.shape, actions.dtype) != (expected.shape, flat.output.dtype):
-            raise ExportError(
-                f"{batch} the file gives {actions.dtype} of shape {actions.shape}, and "
-                f"policy.act gives {expected.dtype} of shape {expected.shape}."
-            )
-        # A policy that is not deterministic would make the comparison below meaningless.
-        if not _agrees(flat.output.spec, flat.policy.act(obs), expected[None]).all():
-            raise ExportError(f"{batch} policy.act gives other actions each time it is asked.")
-        if _agrees(flat.output.spec, actions, expected[None]).all():
-            continue
-        # Where two discrete actions nearly tie, another order of summation may pick the other.
-        perturbed = np.array([expected, *(one.act(obs) for one in _perturbed(flat.policy))])
-        agrees = _agrees(flat.output.spec, actions, perturbed)
-        if not agrees.all():
-            row = np.argwhere(~agrees)[0, 0]
-            raise ExportError(
-                f"{batch} the file gives the action {actions[row]} where policy.act gives "
-                f"{expected[row]}."
-            )
+def check(flat: FlatPolicy, run: Runner, batches: list[tuple[Tree, list[Array]]]) -> None:
+    for given, expected in batches:
+        results = tree.leaves(run(flat.arguments(given)))
+        for index, pair in enumerate(zip(results, expected, strict=True)):
+            _check_output(flat, index, given, *pair)
+
+
+def _check_output(flat: FlatPolicy, index: int, given: Tree, found: Array, expected: Array) -> None:
+    port, batch = flat.outputs[index], f"For a batch of {len(expected)},"
+    method = "policy.step" if flat.is_recurrent else "policy.act"
+    if (found.shape, found.dtype) != (expected.shape, port.dtype):
+        raise ExportError(
+            f"{batch} the file gives {found.dtype} of shape {found.shape}, and "
+            f"{method} gives {expected.dtype} of shape {expected.shape}."
+        )
+    # A policy that is not deterministic would make the comparison below meaningless.
+    if not _agrees(port.spec, flat.expected(given)[index], expected[None]).all():
+        raise ExportError(f"{batch} {method} gives other actions each time it is asked.")
+    if _agrees(port.spec, found, expected[None]).all():
+        return
+    # Where two discrete actions nearly tie, another order of summation may pick the other.
+    perturbed = (flat.expected(given, one)[index] for one in _perturbed(flat.policy))
+    agrees = _agrees(port.spec, found, np.array([expected, *perturbed]))
+    if not agrees.all():
+        row = np.argwhere(~agrees)[0, 0]
+        raise ExportError(
+            f"{batch} the file gives the {port.name} {found[row]} where {method} gives "
+            f"{expected[row]}."
+        )
 
 
 def _agrees(spec: Leaf, actions: Array, allowed: Array) -> Array:

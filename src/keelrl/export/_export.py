@@ -16,25 +16,28 @@ import torch
 
 from keelrl import __version__
 from keelrl._storage import explaining_write_failures, write_atomically
+from keelrl._support import listed
 from keelrl.export._check import check, sample_batches
 from keelrl.export._errors import ExportError
 from keelrl.export._formats import FORMATS, Format
 from keelrl.export._graph import FlatPolicy
-from keelrl.nn import Policy, usual_defaults, usual_modes
+from keelrl.nn import AgentPolicies, Policy, usual_defaults, usual_modes
 
 _DESCRIPTION_VERSION = 1
 
 
-def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+def export_policy(policy: Policy | AgentPolicies, path: str | os.PathLike[str]) -> None:
     """Writes a policy's deterministic actions as a file that runs without keelrl.
 
     The file takes raw observations of shape `[batch, ...]`, with one tensor for each part of a
     nested observation. It returns actions of shape `[batch, ...]`, as the environment takes them.
-    Its actions are compared with those of `policy.act` before anything is written, and its inputs
-    and outputs are described in `<path>.json`.
+    A nested action is one tensor for each part too. A recurrent policy takes its state last, which
+    is zeros at an episode's start, and returns the next one last. The file is compared with the
+    policy before anything is written, and its inputs and outputs are described in `<path>.json`.
 
     Args:
-        policy: The policy, such as `run.policy` or the result of `keelrl.load_policy`.
+        policy: The policy, such as `run.policy` or the result of `keelrl.load_policy`. Of
+            several agents' policies, choose one, unless they all share it.
         path: The file to write. Its suffix picks the format: `.pt2` for `torch.export`, `.onnx`
             for ONNX, or `.pt` for TorchScript.
 
@@ -46,6 +49,8 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
         ImportError: ONNX needs the `onnx` extra, which is not installed.
         OSError: The file cannot be written.
     """
+    if isinstance(policy, AgentPolicies):
+        policy = _only_policy(policy)
     if not isinstance(policy, Policy):
         raise TypeError(
             f"export_policy takes a policy, but got a {type(policy).__name__}. "
@@ -60,7 +65,7 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
         "version": _DESCRIPTION_VERSION,
         "format": chosen.name,
         "inputs": [port.to_json() for port in flat.inputs],
-        "outputs": [flat.output.to_json()],
+        "outputs": [port.to_json() for port in flat.outputs],
         "obs_spec": policy.obs_spec.to_json(),
         "action_spec": policy.action_spec.to_json(),
         "frame_stack": policy._preprocessing.frame_stack,
@@ -83,6 +88,16 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
 def description_of(file: Path) -> Path:
     """Keeps the suffix, so that `policy.pt` and `policy.onnx` can share a folder."""
     return file.with_name(file.name + ".json")
+
+
+def _only_policy(policies: AgentPolicies) -> Policy:
+    first, *others = policies.groups
+    if others:
+        raise ValueError(
+            f"There is a policy for each of {listed([first, *others])}, and a file holds one. "
+            f"Choose it with --agent NAME, or as policy[{first!r}]."
+        )
+    return policies[first]
 
 
 def _wrapper_statistics(policy: Policy) -> list[dict[str, Any]]:

@@ -16,8 +16,9 @@ from keelrl.export._errors import ExportError
 from keelrl.export._graph import FlatPolicy, Port
 from keelrl.export._privacy import strip_onnx, strip_program, stripped_torchscript
 from keelrl.records import Array
+from keelrl.tree import Tree, map_leaves
 
-Runner = Callable[[list[Array]], Array]
+Runner = Callable[[list[Array]], Tree]  # an array, or a tuple of them
 
 _MIN_TORCH_FOR_PT2 = (2, 3)
 _MIN_TORCH_FOR_DYNAMO = (2, 9)  # where torch's ONNX exporter stopped being the TorchScript one
@@ -127,7 +128,7 @@ def _load_torchscript(data: bytes) -> Runner:
 
 
 def _module_runner(module: Callable[..., Any]) -> Runner:
-    return lambda arguments: module(*map(torch.from_numpy, arguments)).numpy()
+    return lambda arguments: map_leaves(Tensor.numpy, module(*map(torch.from_numpy, arguments)))
 
 
 def _require_onnx() -> None:
@@ -141,7 +142,7 @@ def _write_onnx(flat: FlatPolicy) -> bytes:
 
     names: dict[str, Any] = {
         "input_names": [port.name for port in flat.inputs],
-        "output_names": [flat.output.name],
+        "output_names": [port.name for port in flat.outputs],
     }
     if _torch_release() >= _MIN_TORCH_FOR_DYNAMO:
         program: Any = torch.onnx.export(_captured(flat), opset_version=18, verbose=False, **names)
@@ -156,7 +157,7 @@ def _write_onnx(flat: FlatPolicy) -> bytes:
     # The exporters name the batch axis as they like, and one drops an input that goes unused.
     del model.graph.input[:], model.graph.output[:]
     model.graph.input.extend(map(declared, flat.inputs))
-    model.graph.output.append(declared(flat.output))
+    model.graph.output.extend(map(declared, flat.outputs))
     strip_onnx(model)
     data: bytes = model.SerializeToString()
     return data
@@ -166,7 +167,7 @@ def _traced_onnx(flat: FlatPolicy, names: dict[str, Any]) -> Any:
     import onnx
 
     file: Any = io.BytesIO()
-    axes = {port.name: {0: "batch"} for port in (*flat.inputs, flat.output)}
+    axes = {port.name: {0: "batch"} for port in (*flat.inputs, *flat.outputs)}
     with redirect_stdout(io.StringIO()):  # torch 2.0 prints a banner
         torch.onnx.export(flat, flat.example(), file, opset_version=17, dynamic_axes=axes, **names)
     model = onnx.load_model_from_string(file.getvalue())
@@ -185,7 +186,7 @@ def _load_onnx(data: bytes) -> Runner:
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
-    return lambda arguments: session.run(None, dict(zip(names, arguments, strict=True)))[0]
+    return lambda arguments: tuple(session.run(None, dict(zip(names, arguments, strict=True))))
 
 
 FORMATS = {

@@ -1,4 +1,4 @@
-"""A policy as every format can hold it: plain tensors in, one tensor out."""
+"""A policy as every format can hold it: plain tensors in, plain tensors out."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from keelrl import tree
 from keelrl.nn import Policy
 from keelrl.records import Array
-from keelrl.specs import Leaf, leaf_specs
+from keelrl.specs import Box, Leaf, leaf_specs
 from keelrl.tree import Tree
 
 Keys = tuple[str | int, ...]
@@ -20,7 +20,7 @@ Keys = tuple[str | int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Port:
-    """One input or output. `path` leads to it within a nested observation."""
+    """One input or output. `path` leads to it within a nested observation or action."""
 
     name: str
     spec: Leaf
@@ -48,48 +48,71 @@ class Port:
 
 
 class FlatPolicy(nn.Module):
-    """Takes a raw observation's leaves in order, and does to them all that `act` does."""
+    """Takes a raw observation's leaves in order, and does to them all that `act` does.
+
+    It gives the action's leaves, as a tuple if there are several. A recurrent policy takes its
+    state last, and gives the next one last.
+
+    Attributes:
+        structure: The specs of what it is given: the observation, or a pair of that and the state.
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        assert isinstance(policy.action_spec, Leaf)
-        self.policy = policy
-        self.structure = leaf_specs(policy.obs_spec)
-        self.inputs = list(_input_ports(self.structure))
-        self.output = Port("action", policy.action_spec)
-        self._dtypes = [leaf.dtype for leaf in tree.leaves(policy.to_tensors(self._zeros()))]
-        self._action_dtype = getattr(torch, self.output.dtype.name)
-        if self._action_dtype == torch.float64:  # whose bounds float32 may be unable to meet
-            self.register_buffer("low", torch.tensor(policy.action_spec.low.astype(np.float64)))
-            self.register_buffer("high", torch.tensor(policy.action_spec.high.astype(np.float64)))
+        self.policy, self.is_recurrent = policy, bool(policy._state_size)
+        self.structure = obs_specs = leaf_specs(policy.obs_spec)
+        self.inputs = list(_ports("obs", obs_specs))
+        self.outputs = list(_ports("action", leaf_specs(policy.action_spec)))
+        self._dtypes = [x.dtype for x in tree.leaves(policy.to_tensors(_zeros(obs_specs)))]
+        for index, port in enumerate(self.outputs):
+            if port.dtype == np.float64:  # whose bounds float32 may be unable to meet
+                bounds = np.stack([port.spec.low, port.spec.high]).astype(np.float64)
+                self.register_buffer(f"bounds_{index}", torch.tensor(bounds))
+        if self.is_recurrent:
+            state = Box(-np.inf, np.inf, (policy._state_size,))
+            self.structure = obs_specs, state
+            self.inputs.append(Port("state", state))
+            self.outputs.append(Port("next_state", state))
+            self._dtypes.append(torch.float32)
 
-    def forward(self, *obs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         # Not `to_tensors`: it names a device, which a trace would keep for good.
-        leaves = (leaf.to(dtype) for leaf, dtype in zip(obs, self._dtypes, strict=True))
-        action: Tensor = self.policy(tree.from_leaves(self.structure, leaves))
-        action = action.to(self._action_dtype)
-        if self._action_dtype == torch.float64:
-            action = action.maximum(self.get_buffer("low")).minimum(self.get_buffer("high"))
-        return action
+        leaves = (leaf.to(dtype) for leaf, dtype in zip(inputs, self._dtypes, strict=True))
+        given = tree.from_leaves(self.structure, leaves)
+        obs, state = given if self.is_recurrent else (given, None)
+        action, _, state = self.policy._decide(obs, state, None)
+        results = tree.leaves((action, state) if self.is_recurrent else action)
+        for index, port in enumerate(self.outputs):
+            results[index] = results[index].to(getattr(torch, port.dtype.name))
+            if port.dtype == np.float64:
+                low, high = self.get_buffer(f"bounds_{index}").unbind(0)
+                results[index] = results[index].maximum(low).minimum(high)
+        return tuple(results) if results[1:] else results[0]
 
-    def arguments(self, obs: Tree) -> list[Array]:
-        """A batch of observations as the exported file takes it."""
-        pairs = zip(tree.leaves(obs), self.inputs, strict=True)
+    def expected(self, given: Tree, policy: Policy | None = None) -> list[Array]:
+        """The outputs, by the policy's own `act` or `step`, or by those of another like it."""
+        policy = self.policy if policy is None else policy
+        return tree.leaves(policy.step(*given) if self.is_recurrent else policy.act(given))
+
+    def arguments(self, given: Tree) -> list[Array]:
+        """A batch as the exported file takes it."""
+        pairs = zip(tree.leaves(given), self.inputs, strict=True)
         return [np.array(leaf, port.dtype, order="C") for leaf, port in pairs]
 
     def example(self) -> tuple[Tensor, ...]:
-        return tuple(map(torch.from_numpy, self.arguments(self._zeros())))
-
-    def _zeros(self) -> Tree:
-        """A batch of the valid values nearest zero. Exporters take a size of 1 for a constant."""
-        return tree.map_leaves(lambda spec: spec.zeros(3).clip(spec.low, spec.high), self.structure)
+        return tuple(map(torch.from_numpy, self.arguments(_zeros(self.structure))))
 
 
-def _input_ports(structure: Tree) -> Iterator[Port]:
+def _zeros(specs: Tree) -> Tree:
+    """A batch of the valid values nearest zero. Exporters take a size of 1 for a constant."""
+    return tree.map_leaves(lambda spec: spec.zeros(3).clip(spec.low, spec.high), specs)
+
+
+def _ports(root: str, structure: Tree) -> Iterator[Port]:
     """Named as C identifiers, which ONNX asks for, and all differently."""
     taken: set[str] = set()
     for path, spec in zip(_paths(structure), tree.leaves(structure), strict=True):
-        name = re.sub(r"\W", "_", "_".join(map(str, ("obs", *path))), flags=re.ASCII)
+        name = re.sub(r"\W", "_", "_".join(map(str, (root, *path))), flags=re.ASCII)
         while name in taken:
             name += "_"
         taken.add(name)
