@@ -264,6 +264,10 @@ def test_the_state_is_there_on_request_up_to_the_final_step(game, states):
 
 def test_the_state_is_optional_and_follows_its_declared_space():
     assert "state" not in make_env(EnvSource.of(Shapes).adapted(state=True)).reset()
+    shadowed = Turns()
+    shadowed.state = {}
+    source = EnvSource.of(OrderEnforcingWrapper(shadowed)).adapted(state=True)
+    assert "state" not in make_env(source).reset()
     game = Lifetimes()
     game.state_space = spaces.Box(0, 30, (1,))
     assert make_env(EnvSource.of(game).adapted(state=True)).obs_spec["state"] == Box(0, 30)
@@ -388,9 +392,14 @@ def test_every_spelling_of_a_game_has_one_task_and_reopens(text):
         assert env.agents == ("player_0", "player_1")
 
 
-def test_a_version_that_is_gone_is_answered_with_the_one_that_is_there():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_wrong_name_is_answered_with_the_right_one():
     with pytest.raises(ValueError, match=r"Did you mean 'pettingzoo\.classic\.connect_four_v3'"):
         make_env("pettingzoo.classic.connect_four_v2")
+    with pytest.raises(ValueError, match="Did you mean 'raw_env'"):
+        make_env("pettingzoo.classic.connect_four_v3:rawenv")
+    with pytest.raises(ValueError, match="with its package"):
+        make_env("connect_four_v3")
 
 
 def test_a_game_loads_from_a_file_or_a_module():

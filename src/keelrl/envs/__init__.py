@@ -1,4 +1,4 @@
-"""Batched environments: Gymnasium's, the compiled classics, and your own compiled ones."""
+"""Batched environments: Gymnasium's, PettingZoo's, the compiled classics, and your own."""
 
 from keelrl.envs._base import RESTARTED, Env, calls_lost, shard_name, split_envs
 from keelrl.envs._camera import Camera

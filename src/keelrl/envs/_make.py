@@ -20,9 +20,9 @@ def make_env(
     """Make a vectorized environment: a batch of environments that step together.
 
     Args:
-        env: A Gymnasium id, environment or vector environment; a `Dynamics`; a function or class
-            that returns one of those objects when called with no arguments; or "file.py:name"
-            for one of these in a file.
+        env: A Gymnasium id, environment or vector environment; a PettingZoo id, module or
+            environment; a `Dynamics`; a function or class that returns one of those objects when
+            called with no arguments; or "file.py:name" or "module:name" for one of these.
         num_envs: How many environments to make. The default is 1, or the size of the vector
             environment that is given.
         workers: The number of processes to split the environments between. With 0, they step in

@@ -2,6 +2,7 @@
 
 import sys
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ def mend_joint_types() -> bool:
     They assert `joint_type in (HINGE, SLIDE)` of a NumPy integer, which newer enums do not equal.
     """
     helpers = sys.modules.get("gymnasium_robotics.utils.mujoco_utils")
-    mujoco = sys.modules.get("mujoco")
+    mujoco: Any = sys.modules.get("mujoco")
     if mujoco is None or getattr(helpers, "mujoco", None) is not mujoco:
         return False
     types = mujoco.mjtJoint

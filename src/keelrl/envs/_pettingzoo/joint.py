@@ -282,6 +282,10 @@ class JointEnv(Adapter, ABC):
             state = self.env.state()
         except NotImplementedError:
             return None
+        except TypeError:
+            if callable(getattr(self.unwrapped, "state", None)):
+                raise
+            return None  # the game has taken the name for its own data, as PettingZoo's rps has
         if state is None:
             return None
         if (space := getattr(self.env, "state_space", None)) is not None:

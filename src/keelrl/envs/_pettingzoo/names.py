@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from keelrl._support import UnknownSourceError, import_module, install_command, nearest_name
+from keelrl._support import (
+    UnknownSourceError,
+    import_module,
+    install_command,
+    nearest_name,
+    unknown_name_in,
+)
 
 _VERSIONED = re.compile(r"(.+)[-_]v(\d+)")
 _FACTORIES = ("parallel_env", "env")  # the first is faster, where a game has both
@@ -35,8 +41,12 @@ class Named:
 def find_named(text: str) -> Named | None:
     """For `module:factory`, a game's own module, or a registered id. None for other text."""
     module, _, name = text.rpartition(":")
-    if module and name.isidentifier() and callable(getattr(_imported(module, text), name, None)):
-        return _in_module(module, name)
+    if module and name.isidentifier():
+        found = _imported(module, text)
+        if callable(getattr(found, name, None)):
+            return _in_module(module, name)
+        if any(callable(getattr(found, each, None)) for each in _FACTORIES):
+            raise ValueError(f"{module} has no such factory. {unknown_name_in(found, name)}")
     is_path = all(part.isidentifier() for part in name.split("."))
     if not module and is_path and "." in name:
         found = _imported(name)
@@ -46,7 +56,13 @@ def find_named(text: str) -> Named | None:
             f"The module {name} has neither parallel_env nor env. Name the function that makes "
             f"the environment, as in {name}:make_env"
         )
-    return find_registered(name, module)
+    named = find_registered(name, module)
+    if named is None and not module and name.isidentifier() and _task(name):
+        raise UnknownSourceError(
+            f"Unknown environment {name!r}. Name a PettingZoo game with its package, as in "
+            f"mpe2.{name} or pettingzoo.classic.{name}. Gymnasium's ids end as in CartPole-v1."
+        )
+    return named
 
 
 def find_registered(env_id: str, module: str = "") -> Named | None:
