@@ -95,6 +95,23 @@ def test_a_batch_of_one_and_a_frame_stack_resume(frames, tmp_path):
     assert_resumes(replayable("CartPole-v1"), 40, tmp_path, num_envs=1, frame_stack=frames)
 
 
+def test_an_environment_that_takes_tensors_is_replayed_with_tensors(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class OfTensors(Walk):
+        action_space = spaces.Box(-1, 1, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            self.place = torch.as_tensor(super().reset(seed=seed)[0])
+            return self.place, {}
+
+        def step(self, action):
+            self.place = self.place + action.double()
+            return self.place, 0.0, self.np_random.random() < 0.1, False, {}
+
+    assert_resumes(replayable(OfTensors), 15, tmp_path)
+
+
 def test_the_number_of_workers_may_change(tmp_path):
     assert_resumes(replayable(normalized), 25, tmp_path, workers=(0, 2))
 

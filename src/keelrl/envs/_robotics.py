@@ -2,7 +2,6 @@
 
 import sys
 from types import ModuleType, SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +12,10 @@ def mend_joint_types() -> bool:
     They assert `joint_type in (HINGE, SLIDE)` of a NumPy integer, which newer enums do not equal.
     """
     helpers = sys.modules.get("gymnasium_robotics.utils.mujoco_utils")
-    mujoco: Any = sys.modules.get("mujoco")
-    if mujoco is None or getattr(helpers, "mujoco", None) is not mujoco:
+    mujoco = sys.modules.get("mujoco")
+    if mujoco is None or not hasattr(helpers, "mujoco"):
         return False
-    types = mujoco.mjtJoint
+    types = vars(helpers)["mujoco"].mjtJoint
     if types.mjJNT_HINGE == np.int32(int(types.mjJNT_HINGE)):
         return False
     integers = {name: int(getattr(types, name)) for name in dir(types) if name.startswith("mjJNT")}
