@@ -15,7 +15,10 @@ import keelrl
 from keelrl import tree
 from keelrl.algorithms import DQN, DQNConfig, OffPolicyAlgorithm
 from keelrl.cli import main
+from keelrl.envs import EnvSource
 from keelrl.replay import ReplayBuffer
+from keelrl.specs import as_spec
+from keelrl.training._goals import hindsight_for
 
 PLACE = gymnasium.spaces.Box(-9, 9, (1,))
 EXAMPLE = ROOT / "examples" / "bit_flipping.py"
@@ -121,6 +124,29 @@ def test_a_datasets_episodes_are_relabelled_too(tmp_path):
     )
     targets = targets_in(Line, tmp_path / "run", dataset=tmp_path / "data.npz", num_envs=1)
     assert targets == {(0, 3): -3, (1, 3): -3, (2, 3): 0, (5, 7): -3, (6, 7): 0}
+
+
+def test_a_pettingzoo_games_own_functions_are_found():
+    pettingzoo = pytest.importorskip("pettingzoo")
+
+    class Game(pettingzoo.ParallelEnv):
+        possible_agents = agents = ("a",)
+        compute_reward, compute_terminated = Line.compute_reward, Line.compute_terminated
+
+        def observation_space(self, agent):
+            return Line.observation_space
+
+        def action_space(self, agent):
+            return Line.action_space
+
+        def reset(self, seed=None, options=None):
+            return {"a": Line().reset()[0]}, {"a": {}}
+
+    source = EnvSource.of(lambda: pettingzoo.utils.BaseParallelWrapper(Game()))
+    spec, goals = as_spec(Line.observation_space), (np.array([[1], [2]]), np.array([[1], [3]]))
+    with hindsight_for("final", 1, source, spec, local_env=None, clip_reward=False) as hindsight:
+        assert hindsight.compute_reward(*goals, {}).tolist() == [0, -1]
+        assert hindsight.compute_terminated(*goals, {}).tolist() == [True, False]
 
 
 class Unrewarded(Line):

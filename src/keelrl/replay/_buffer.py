@@ -32,7 +32,7 @@ from keelrl.replay._samplers import (
 from keelrl.replay._storage import Storage
 from keelrl.replay._windows import Windows
 from keelrl.specs import Box, Composite, as_spec, first_difference, from_json
-from keelrl.tree import Tree, map_leaves
+from keelrl.tree import Tree, flatten_time
 
 _REWARD = Box(-np.inf, np.inf, ())
 _FLAG = Box(0, 1, (), np.bool_)
@@ -474,15 +474,15 @@ class ReplayBuffer:
             storage = self._ready_storage()
             slots = starts = self._picker.pick(count, length or 1)
             if length:
-                slots = storage.ahead(starts[:, None], np.arange(length)).ravel()
+                slots = storage.ahead(starts[:, None], np.arange(length))
             batch = storage.read(slots, min(self.n_step, storage.ring), self.gamma)
-            if self._relabeller:
-                goal_slots = self._relabeller.choose_goals(
-                    slots[length - 1 :: length] if length else slots
-                )
-                self._relabeller.relabel(batch, slots, goal_slots.repeat(length or 1), self.gamma)
+            if (relabeller := self._relabeller) and length:  # one goal, from after the last step
+                goal_slots = relabeller.choose_goals(slots[:, -1].copy()).repeat(length)
+                relabeller.relabel(_flattened(batch), slots.ravel(), goal_slots, self.gamma)
+            elif relabeller:
+                relabeller.relabel(batch, slots, relabeller.choose_goals(slots), self.gamma)
             if length:
-                batch = _as_sequences(batch, length)
+                batch.id, batch.weight = batch.id[:, 0].copy(), batch.weight[:, 0].copy()
             self._picker.importance_weights(starts, batch.weight)
         return batch
 
@@ -523,12 +523,9 @@ class ReplayBuffer:
         return self._relabeller.with_both_goals(obs) if self._relabeller else obs
 
 
-def _as_sequences(batch: Batch, length: int) -> Batch:
-    """A sequence's id and weight are those of its first transition."""
-    count = len(batch.id) // length
-    arrays = {field.name: getattr(batch, field.name) for field in fields(batch)}
-    shaped = map_leaves(lambda leaf: leaf.reshape(count, length, *leaf.shape[1:]), arrays)
-    return Batch(**shaped | {name: shaped[name][:, 0].copy() for name in ("id", "weight")})
+def _flattened(batch: Batch) -> Batch:
+    """Views of a batch of sequences, along one axis."""
+    return Batch(**flatten_time({each.name: getattr(batch, each.name) for each in fields(batch)}))
 
 
 def checked_batch_size(count: int, length: int) -> int:

@@ -44,12 +44,14 @@ class EpisodeEnds:
             self._unseen += counts
         self._heads = current
 
-    def steps_left(self, slots: Array) -> Array:
-        """How many steps of its episode are stored from each transition on, itself included."""
-        ring, ends = self._storage.ring, self._ends[slots]
-        newest = self._storage.heads[slots // ring] - 1
-        steps: Array = (np.where(ends == _OPEN, newest, ends) - slots) % ring
-        return steps
+    def later_slots(self, slots: Array, fractions: Array) -> Array:
+        """The slot of an observation that follows each transition in its episode.
+
+        A fraction of 0 gives the next one, 1 gives the last stored, and a negative one gives -1.
+        """
+        storage, found = self._storage, np.empty(len(slots), np.int64)
+        storage.kernels.later_slots(self._ends, storage.heads, slots, fractions, found)
+        return found
 
     def _close(self, rings: Array, numbers: Array) -> None:
         """End an episode at each of these rows, which are sorted by ring and then by number."""

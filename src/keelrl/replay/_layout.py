@@ -6,6 +6,7 @@ next_obs`, with whole stacks, before it is checked and written.
 """
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,6 +86,7 @@ class Layout:
         self._structure = tuple(leaf_specs(spec) for spec in specs)
         self.is_plain = not any(isinstance(self._structure[i], dict | tuple) for i in (0, 2))
         self.is_plain &= not self._structure[1]
+        self._assemble = _assembler(self._structure)
         self.staged_bytes = HEADER
         action, extras = self._place("action", 0), self._place("extras", 1)
         self.step_bytes = self.row_bytes = self.staged_bytes
@@ -137,7 +139,7 @@ class Layout:
         ]
         if self.is_plain:
             return arrays[0], {}, arrays[1], arrays[2]
-        return tree.from_leaves(self._structure, arrays)
+        return self._assemble(iter(arrays))
 
     def flatten(self, action: Tree, extras: Tree, obs: Tree, next_obs: Tree) -> list[Array]:
         """The arrays of checked values, in the order of `fields`."""
@@ -182,6 +184,17 @@ class Staging:
         self.rings = np.zeros(0, np.int64)
         self.changed = np.empty(len(self.steps) * (layout.stack + 2), np.int64)
         self.weights = np.empty(len(self.changed))
+
+
+def _assembler(structure: Tree) -> Callable[[Iterator[Array]], Tree]:
+    """`tree.from_leaves` for one structure, which is then not examined again for each batch."""
+    if isinstance(structure, dict):
+        branches = [(key, _assembler(structure[key])) for key in sorted(structure)]
+        return lambda leaves: {key: assemble(leaves) for key, assemble in branches}
+    if isinstance(structure, tuple):
+        parts = [_assembler(branch) for branch in structure]
+        return lambda leaves: tuple([assemble(leaves) for assemble in parts])
+    return next
 
 
 def _bytes(values: Array) -> Array:

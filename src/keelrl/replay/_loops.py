@@ -297,19 +297,43 @@ def read(
 
 
 @Compiled.with_twin(_twins.gather)
-def gather(rows: Array, ring: int, slots: Array, offset: int, values: Array) -> int:
-    """Fill `values`, `[slot, frame, byte]`, from `offset` in the rows that end at each slot."""
+def gather(rows: Array, ring: int, slots: Array, offset: int, is_next: bool, values: Array) -> int:
+    """Fill `values`, `[slot, frame, byte]`, from `offset` in the rows that end at each slot.
+
+    With `is_next`, they end one row later.
+    """
     width, frames, size = rows.shape[1], values.shape[1], values.shape[2]
     source, target = address(rows) + offset, address(values)
     for chunk in range(0, len(slots), _CHUNK):
         some = slots[chunk : chunk + _CHUNK]
         for slot in some:
-            prefetch_span(source + slot * width, size)
-        for slot in some:
-            position = slot % ring if frames > 1 else 0
+            prefetch_span(source + (slot + is_next) * width, size)
+        for given in some:
+            first = given - given % ring if ring < len(rows) and (is_next or frames > 1) else 0
+            slot = first if is_next and given + 1 == first + ring else given + is_next
+            position = slot - first
             for age in range(frames - 1, -1, -1):
                 copy_field(target, source + (slot - age + ring * (age > position)) * width, size)
                 target += size
+    return 0
+
+
+@Compiled.with_twin(_twins.later_slots)
+def later_slots(ends: Array, heads: Array, slots: Array, fractions: Array, found: Array) -> int:
+    """For each transition, one of the later observations of its episode, or -1.
+
+    `ends` has the position of each episode's last one, or -1 if that is the ring's newest.
+    A fraction from 0 to 1 runs from the next to the last, and a negative one asks for none.
+    """
+    ring = len(ends) // len(heads)
+    for slot in slots:
+        prefetch(address(ends) + slot * ends.itemsize)
+    for index in range(len(slots)):
+        env, position = divmod(slots[index], ring)
+        end = ends[slots[index]] if ends[slots[index]] >= 0 else (heads[env] - 1) % ring
+        left = end - position + ring * (end < position)
+        position += min(int(fractions[index] * left) + 1, left)
+        found[index] = (env - (position >= ring)) * ring + position if fractions[index] >= 0 else -1
     return 0
 
 

@@ -53,14 +53,16 @@ class Outcomes:
     def achieved_at(self, slots: Array) -> Tree:
         return self._storage.gather(self._achieved, slots)
 
-    def under(self, goals: Tree, slots: Array) -> tuple[Array, Array]:
-        """The reward of each of these transitions, and whether it terminates."""
+    def under(self, goals: Tree, slots: Array, ended: Array) -> tuple[Array, Array]:
+        """The reward of each of these transitions, and whether it terminates.
+
+        `ended` says which of them really did.
+        """
         storage = self._storage
-        achieved = self.achieved_at(storage.ahead(slots, 1))
+        achieved = storage.gather(self._achieved, slots, is_next=True)
         reward = self._reward(achieved, goals, len(slots))
         terminated = self._ends_at(achieved, goals, reward)
-        ended = (storage.gather(STATUS_COLUMN, slots) == TERMINAL).nonzero()[0]
-        if len(in_doubt := ended[~terminated[ended]]):
+        if len(in_doubt := (ended > terminated).nonzero()[0]):
             terminated[in_doubt] = ~self._ends_at(*self._real(slots[in_doubt]))
         if self.evidence.has_other_rewards:
             stored, (_, _, real) = storage.gather(REWARD_COLUMN, slots), self._real(slots)
@@ -121,7 +123,7 @@ class Outcomes:
     def _real(self, slots: Array) -> tuple[Tree, Tree, Array]:
         """What these transitions achieved, their real goals, and `compute_reward` of the two."""
         storage, count = self._storage, len(slots)
-        achieved, desired = storage.gather((self._achieved, self._desired), storage.ahead(slots, 1))
+        achieved, desired = storage.gather((self._achieved, self._desired), slots, is_next=True)
         reward, stored = (
             self._reward(achieved, desired, count),
             storage.gather(REWARD_COLUMN, slots),

@@ -42,11 +42,12 @@ class Relabeller:
     def choose_goals(self, slots: Array) -> Array:
         """For each transition, a goal that it or a later step of its episode achieved, or REAL."""
         self._ends.catch_up(self._outcomes.examine)
-        steps = self._ends.steps_left(slots)
-        coins, fractions = self._rng.random((2, len(slots)))
-        if self.hindsight.strategy == "future":
-            steps = (fractions * steps).astype(np.int64) + 1
-        return np.where(coins < self.hindsight.share, self._storage.ahead(slots, steps), REAL)
+        share, draws = self.hindsight.share, self._rng.random(len(slots))
+        # Those from 1 - share up are relabelled, and are still uniform, so they also pick the goal.
+        draws -= 1 - share
+        if self.hindsight.strategy == "future" and share:
+            return self._ends.later_slots(slots, draws / share)
+        return self._ends.later_slots(slots, np.copysign(1, draws))
 
     def relabel(self, batch: Batch, slots: Array, goal_slots: Array, gamma: float) -> None:
         """Rewrite a flat batch that was read at `slots`."""
@@ -54,8 +55,13 @@ class Relabeller:
             return
         goals = self._outcomes.achieved_at(goal_slots[rows])
         if batch.steps[batch.steps.argmax()] == 1:
-            batch.reward[rows], terminated = self._outcomes.under(goals, slots[rows])
-            batch.terminated[rows], batch.discount[rows] = terminated, gamma * ~terminated
+            batch.reward[rows], terminated = self._outcomes.under(
+                goals, slots[rows], batch.terminated[rows]
+            )
+            batch.terminated[rows], batch.discount[rows] = (
+                terminated,
+                np.where(terminated, 0, gamma),
+            )
         else:
             self._sum_returns(batch, rows, slots[rows], goals, gamma)
         self._put(batch.obs, rows, goals)
@@ -90,7 +96,9 @@ class Relabeller:
         row, step = is_stored.nonzero()
         reward, ends = np.zeros(is_stored.shape), np.zeros_like(is_stored)
         reward[is_stored], ends[is_stored] = self._outcomes.under(
-            tree.take(goals, row), storage.ahead(slots[row], step)
+            tree.take(goals, row),
+            storage.ahead(slots[row], step),
+            batch.terminated[rows[row]] & (step == steps[row] - 1),
         )
         terminated = ends.any(1)
         taken = np.where(terminated, ends.argmax(1) + 1, steps)

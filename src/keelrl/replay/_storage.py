@@ -214,16 +214,16 @@ class Storage:
         is_stored = (numbers < heads) & (numbers >= np.maximum(heads - self.ring, 0))
         return slots, is_stored & (self.gather(STATUS_COLUMN, slots) != EMPTY)
 
-    def gather(self, columns: Tree, slots: Array) -> Tree:
-        """A new array `[*slots.shape, ...]` for each `Column` of a tree."""
-        flat = slots.ravel()
+    def gather(self, columns: Tree, slots: Array, *, is_next: bool = False) -> Tree:
+        """A new array `[*slots.shape, ...]` for each `Column` of a tree.
 
-        def read(column: Column) -> Array:
-            values = np.empty((len(flat), column.frames, column.frame_bytes), np.uint8)
-            self.kernels.gather(self._rows, self.ring, flat, column.offset, values)
-            return np.ndarray(slots.shape + column.shape, column.dtype, values)
-
-        return map_leaves(read, columns)
+        With `is_next`, it is read from the row after each slot.
+        """
+        if not isinstance(columns, Column):
+            return map_leaves(partial(self.gather, slots=slots, is_next=is_next), columns)
+        values = np.empty((slots.size, columns.frames, columns.frame_bytes), np.uint8)
+        self.kernels.gather(self._rows, self.ring, slots.ravel(), columns.offset, is_next, values)
+        return np.ndarray(slots.shape + columns.shape, columns.dtype, values)
 
     def locate(self, ids: Array) -> Array:
         """The slot of each id, or -1 where its row has been overwritten."""
@@ -242,18 +242,18 @@ class Storage:
         return call
 
     def read(self, slots: Array, n_step: int, gamma: float) -> Batch:
-        """The transitions at `slots`, along one axis and with weight 1."""
-        outputs = self._outputs(len(slots))
+        """The transitions at `slots`, which may have any shape, with weight 1."""
+        outputs = self._outputs(slots.size)
         self.kernels.read(
-            self._rows, self._heads, slots, self.layout.reads, n_step, gamma, *outputs
+            self._rows, self._heads, slots.ravel(), self.layout.reads, n_step, gamma, *outputs
         )
-        return self._batch(*outputs)
+        return self._batch(slots.shape, *outputs)
 
     def bind_read(self, slots: Array, n_step: int, gamma: float) -> tuple[Batch, BoundCall]:
         outputs = self._outputs(len(slots))
         for output in outputs:
             output.fill(0)
-        return self._batch(*outputs), self.kernels.read.bind(
+        return self._batch(slots.shape, *outputs), self.kernels.read.bind(
             self._rows, self._heads, slots, self.layout.reads, n_step, gamma, *outputs
         )
 
@@ -261,8 +261,13 @@ class Storage:
         numbers, counts = np.empty((3, count), np.float32), np.empty((2, count), np.int64)
         return self.layout.output(count), numbers, counts, np.empty(count, np.bool_)
 
-    def _batch(self, block: Array, numbers: Array, counts: Array, terminated: Array) -> Batch:
-        action, extras, obs, next_obs = self.layout.unpack(block, terminated.shape)
+    def _batch(
+        self, shape: tuple[int, ...], block: Array, numbers: Array, counts: Array, terminated: Array
+    ) -> Batch:
+        if len(shape) > 1:
+            terminated = terminated.reshape(shape)
+            numbers, counts = numbers.reshape(3, *shape), counts.reshape(2, *shape)
+        action, extras, obs, next_obs = self.layout.unpack(block, shape)
         return Batch(
             obs=obs,
             action=action,

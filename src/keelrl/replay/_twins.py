@@ -172,11 +172,20 @@ def read(
     return 0
 
 
-def gather(rows: Array, ring: int, slots: Array, offset: int, values: Array) -> int:
+def gather(rows: Array, ring: int, slots: Array, offset: int, is_next: bool, values: Array) -> int:
     _, frames, size = values.shape
     position = slots[:, None] % ring
-    stacks = slots[:, None] - position + (position + np.arange(1 - frames, 1)) % ring
+    stacks = slots[:, None] - position + (position + is_next + np.arange(1 - frames, 1)) % ring
     values[:] = rows[stacks, offset : offset + size]
+    return 0
+
+
+def later_slots(ends: Array, heads: Array, slots: Array, fractions: Array, found: Array) -> int:
+    ring, end = len(ends) // len(heads), ends[slots]
+    env, position = np.divmod(slots, ring)
+    left = (np.where(end >= 0, end, heads[env] - 1) - position) % ring
+    position += np.minimum((fractions * left).astype(np.int64) + 1, left)
+    found[:] = np.where(fractions >= 0, env * ring + position % ring, -1)
     return 0
 
 

@@ -60,7 +60,7 @@ def _layers_of(env: Env, stack: ExitStack) -> list[Any]:
     """The wrappers and the core of one environment in this process, from the outside in."""
     while env._inner is not None:
         env = env._inner
-    vector = getattr(env, "_env", None)
+    vector = getattr(env, "_vector_env", None)
     if isinstance(pool := getattr(vector, "unwrapped", None), AsyncVectorEnv):
         single = pool.env_fns[0]()
         stack.callback(single.close)
@@ -81,7 +81,9 @@ def _unwrapping(env: Any) -> Iterator[Any]:
 def _find(name: str, layers: Sequence[Any]) -> tuple[_Function | None, Sequence[Any]]:
     """The outermost method of that name, and the wrappers around its owner."""
     for depth, layer in enumerate(layers):
-        method = getattr(layer, name) if name in dir(layer) else None
+        # Some wrappers pass unknown names on, which must not make them look like the owner.
+        is_owner = name in dir(layer) or depth == len(layers) - 1
+        method = getattr(layer, name, None) if is_owner else None
         if callable(method) and not getattr(method, "__isabstractmethod__", False):
             return method, layers[:depth]
     return None, layers
