@@ -20,7 +20,18 @@ from keelrl.replay import Hindsight, ReplayBuffer
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "bit_flipping.py"))
 FETCH = "gymnasium_robotics:FetchReach-v4"
-FETCH_SETTINGS = {}
+FETCH_SETTINGS = {
+    "steps": 20_000,
+    "num_envs": 4,
+    "updates_per_step": 0.5,
+    "buffer_size": 30_000,
+    "hidden": (64, 64),
+    "learning_rate": 2e-3,
+    "anneal": True,
+    "gamma": 0.95,
+    "tau": 0.02,
+    "temperature": 0.1,
+}
 EPISODE, BATCH, ROUNDS, CALLS = 50, 256, 15, 100
 
 

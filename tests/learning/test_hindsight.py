@@ -149,6 +149,27 @@ def test_a_pettingzoo_games_own_functions_are_found():
         assert hindsight.compute_terminated(*goals, {}).tolist() == [True, False]
 
 
+class Offering(Line):
+    def action_masks(self):
+        return np.array([True, False])
+
+
+def test_it_combines_with_memory_and_masks(tmp_path):
+    class Seeing(DQN):
+        def learn(self, batch):
+            window = batch.next_obs.window["obs"]["observation"]
+            goals.update(
+                window["desired_goal"][:, :, 0].gather(1, batch.next_obs.positions).tolist()[0]
+            )
+            return super().learn(batch)
+
+    goals = set()
+    settings = SHORT | {"hindsight": "final", "hindsight_share": 1, "rollout_steps": 3}
+    settings |= {"recurrent": "gru", "masked": True, "burn_in": 2, "sequence_length": 2}
+    keelrl.train(Seeing, Offering, out=tmp_path, **settings)
+    assert goals == {3}
+
+
 class Unrewarded(Line):
     compute_reward = None
 
