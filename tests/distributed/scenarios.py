@@ -228,6 +228,24 @@ def stacks_and_statistics_come_from_the_actors():
     assert 1200 < samples_seen(keelrl.resume(run, env=factory, steps=1200)) < 1400
 
 
+def memory_masks_and_agents():
+    games, tasks = (Path(__file__).parents[1] / name for name in ("games.py", "tasks.py"))
+    sys.path.append(str(games.parent))
+    settings = {"ray": "local", "actors": 2, "hidden": [32], "learning_rate": 3e-3}
+    on_policy = settings | {"rollout_steps": 12, "recurrent": "gru", "recurrent_size": 8}
+    with connected("local"):
+        run = keelrl.train("ppo", f"{tasks}:Recall", steps=6000, **on_policy)
+        assert keelrl.evaluate(run).mean_return == 1
+        run = keelrl.train("dqn", f"{games}:Doors", steps=4096, masked=True, **settings)
+        assert keelrl.evaluate(run).mean_return == 7
+        assert keelrl.train("ppo", f"{tasks}:Gripper", steps=3000, **on_policy).mean_return > 1
+        run = keelrl.train("dqn", f"{games}:Shapes", steps=4096, **settings)
+        assert keelrl.evaluate(run).agent_returns == {"small": 1, "large": 1}
+        run = keelrl.train("mappo", f"{games}:Nim", steps=6000, opponent_pool=2, **on_policy)
+        assert keelrl.evaluate(run, opponent="random").win_rates["first"] == 1
+    assert keelrl.resume(run, steps=6500, ray="off").steps >= 6500
+
+
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
     globals()[sys.argv[1]]()

@@ -39,6 +39,7 @@ def run_isolated(scenario, folder):
         "an_own_policy_acts_in_the_actors",
         "off_policy",
         "stacks_and_statistics_come_from_the_actors",
+        "memory_masks_and_agents",
     ],
 )
 def test_with_real_ray(scenario, tmp_path):

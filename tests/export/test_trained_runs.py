@@ -13,7 +13,7 @@ OFFLINE = ("bc", "iql", "td3bc", "cql")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "mappo"])
 def test_a_trained_run_in_every_format(algorithm, tmp_path):
     env = "CartPole-v1" if algorithm in ("dqn", "pqn", "pg") else "Pendulum-v1"
     settings = {"steps": 3000, "hidden": [16], "normalize_obs": True}

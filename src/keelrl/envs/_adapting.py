@@ -10,14 +10,14 @@ from keelrl.envs._episode_log import EpisodeLog
 from keelrl.envs._masking import MaskedEnv, lacks_mask
 from keelrl.envs._pettingzoo import is_pettingzoo, joint_env
 from keelrl.envs._vector.adapter import VectorAdapter
-from keelrl.specs import MASK, Spec, discrete_sizes
+from keelrl.specs import MASK, Composite, Spec, discrete_sizes, mask_frames
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Adaptation:
     masked: bool = False
     state: bool = False
-    replayable: bool = False
+    replayable: bool | None = False
 
     def apply(self, env: Any, info_keys: Sequence[str] = ()) -> Any:
         """One environment, as a `SerialEnv` takes it. The user's own object is not changed."""
@@ -25,7 +25,10 @@ class Adaptation:
             env = joint_env(env, info_keys, masked=self.masked, state=self.state)
         elif self._needs_mask(*specs_of(env)):
             env = MaskedEnv(env)
-        return EpisodeLog(env) if self.replayable else env
+        replays = self.replayable
+        if replays is None:
+            replays = replays_by_default(*specs_of(env))
+        return EpisodeLog(env) if replays else env
 
     def check_batch(self, env: Env) -> None:
         """Refuse a batch whose single environments cannot be given the adapter that they need."""
@@ -48,3 +51,8 @@ class Adaptation:
                 f"masked is for discrete actions, but these are {action_spec}. Leave masked out."
             )
         return self.masked and lacks_mask(obs_spec, action_spec)
+
+
+def replays_by_default(obs_spec: Spec, action_spec: Spec) -> bool:
+    """With a mask or nested actions, as the joint actions of several agents are."""
+    return isinstance(action_spec, Composite) or mask_frames(obs_spec, action_spec) is not None

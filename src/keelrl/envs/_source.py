@@ -80,7 +80,7 @@ class EnvSource:
         return cls(named.name, named.factory, _named=named)
 
     def adapted(
-        self, *, masked: bool = False, state: bool = False, replayable: bool = False
+        self, *, masked: bool = False, state: bool = False, replayable: bool | None = False
     ) -> EnvSource:
         """The same source with more options. Those of earlier calls stay.
 
@@ -89,6 +89,7 @@ class EnvSource:
                 `info["action_mask"]` or `action_masks()`.
             state: Add a PettingZoo game's `state()` to its observation, if it has one.
             replayable: Keep each episode's start and actions, so that `state_dict` can save them.
+                None does so where `replays_by_default`.
         """
         own = self._adaptation
         adaptation = Adaptation(

@@ -137,8 +137,9 @@ class Joint:
         self.parts, self._widths, self._mask_widths = parts, widths, mask_widths
 
     def _masked(self, mask: Tensor) -> "Joint":
-        pairs = zip(self.parts, torch.split(mask, self._mask_widths, -1), strict=True)
-        parts = [part._masked(each) if each.shape[-1] else part for part, each in pairs]
+        masks = iter(torch.split(mask, [width for width in self._mask_widths if width], -1))
+        pairs = zip(self.parts, self._mask_widths, strict=True)
+        parts = [part._masked(next(masks)) if width else part for part, width in pairs]
         return Joint(parts, self._widths, self._mask_widths)
 
     def sample(self, rng: np.random.Generator) -> Tensor:

@@ -1,45 +1,29 @@
 """Starting a run and taking one up again. Nothing is written until every check has passed."""
 
-import copy
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from keelrl._random import derive_seed
-from keelrl._storage import State
 from keelrl._support import absolute_source, running
 from keelrl.algorithms import BatchConfig, OffPolicyConfig
 from keelrl.datasets import locate
-from keelrl.envs import Env, EnvSource
+from keelrl.envs import EnvSource
 from keelrl.nn import (
     Network,
-    OwnGenerators,
     opening_stored,
-    require_numpy_bridge,
-    resolve_device,
-    suitable_threads,
-    using_threads,
 )
-from keelrl.replay import Hindsight
-from keelrl.specs import Spec
 from keelrl.training._agents.groups import as_entries
-from keelrl.training._agents.learner import AgentsLearner
 from keelrl.training._algorithm_source import AlgorithmSource
-from keelrl.training._collecting import Environments, environments
+from keelrl.training._assembly import assembled
 from keelrl.training._config_file import StoredRun, read_settings, write_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._edits import check_edits
-from keelrl.training._footprint import require_room, require_room_for_envs
-from keelrl.training._goals import hindsight_for
-from keelrl.training._learners import Learner, OfflineLearner, OnlineLearner
-from keelrl.training._masking import warn_of_an_unused_mask
-from keelrl.training._metrics import summary_writer
 from keelrl.training._plan import Plan, checked_settings, make_plan
 from keelrl.training._players import RANDOM
 from keelrl.training._policy_file import network_again, saved_options, saved_specs
@@ -57,7 +41,7 @@ def new_run(
     directory = None if out is None else RunDirectory(out)
     if directory:
         directory.require_unused()
-    with _runner(plan, source, network, num_envs) as runner:
+    with assembled(plan, source, network, num_envs) as runner:
         label = f"{plan.algorithm.name}-{source.label}"
         runner.directory = directory = directory or RunDirectory.numbered(Path("runs"), label)
         with directory.locked():
@@ -125,7 +109,7 @@ def stored_run(
             check_edits(saved, plan.settings())
 
         with opening_stored():
-            runner = stack.enter_context(_runner(plan, source, network, None, checkpoint))
+            runner = stack.enter_context(assembled(plan, source, network, None, checkpoint))
         runner.directory = directory
         if checkpoint:
             runner.restore(checkpoint, saved_specs(directory.policy))
@@ -209,72 +193,3 @@ def _moved_dataset(
                 f"The run's dataset is no longer at {stored.run.dataset}. Give it with --dataset."
             ) from None
     return None
-
-
-def _hindsight(
-    plan: Plan, source: EnvSource, envs: Environments, obs_spec: Spec
-) -> AbstractContextManager[Hindsight | None]:
-    config, run = plan.config, plan.run
-    if not isinstance(config, OffPolicyConfig) or config.hindsight is None:
-        return nullcontext()
-    return hindsight_for(
-        config.hindsight,
-        config.hindsight_share,
-        source,
-        obs_spec,
-        local_env=envs.env if isinstance(envs.env, Env) and not run.workers else None,
-        clip_reward=run.clip_reward,
-    )
-
-
-@contextmanager
-def _runner(
-    plan: Plan,
-    source: EnvSource,
-    network: Network | None,
-    required_num_envs: int | None,
-    checkpoint: State | None = None,
-) -> Iterator[Runner]:
-    """A runner with its environments open, and torch's threads set for it."""
-    run = plan.run
-    require_numpy_bridge()
-    device = resolve_device(run.device)
-    if run.tensorboard:
-        summary_writer()
-    if run.eval_every and not plan.is_offline and source.is_live:
-        raise ValueError(
-            "eval_every needs environments of its own, but a live one was given. "
-            "Give an id or a factory."
-        )
-    is_central = getattr(plan.config, "central_critic", False)
-    source = source.adapted(masked=bool(plan.config.masked), state=is_central)
-    require_room_for_envs(plan, source, device)
-    # Only code of the user's draws from torch's generators while it trains.
-    may_draw = network is not None or not plan.algorithm.is_built_in
-    generators = OwnGenerators(derive_seed(run.seed, "torch"), device, is_exclusive=may_draw)
-    with ExitStack() as stack:
-        with generators.applied():
-            envs = stack.enter_context(environments(plan, source, required_num_envs, checkpoint))
-            stack.enter_context(using_threads(run.threads or suitable_threads(envs.obs_spec)))
-
-            resumes = bool(checkpoint)
-
-            def learner_for(plan: Plan, own: Environments) -> Learner:
-                """Of the only agent, or of one group of them."""
-                is_shared = own is not envs and isinstance(network, torch.nn.Module)
-                encoder = copy.deepcopy(network) if is_shared else network
-                require_room(plan, own, encoder, device)
-                if plan.is_offline:
-                    return OfflineLearner(plan, own, encoder)
-                hindsight = stack.enter_context(_hindsight(plan, source, envs, own.obs_spec))
-                return OnlineLearner(plan, own, encoder, resumes=resumes, hindsight=hindsight)
-
-            has_agents = envs.env.agents is not None
-            learner = (
-                AgentsLearner(plan, envs, learner_for) if has_agents else learner_for(plan, envs)
-            )
-            if not plan.is_offline:
-                warn_of_an_unused_mask(plan, envs.env)
-            runner = Runner(learner, envs, source, generators)
-        del checkpoint  # this frame lasts as long as the run
-        yield runner

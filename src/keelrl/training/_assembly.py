@@ -1,0 +1,122 @@
+"""Opens a run's environments, and builds the learner and the runner on them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+
+import torch
+
+from keelrl._random import derive_seed
+from keelrl._storage import State
+from keelrl.algorithms import OffPolicyConfig
+from keelrl.envs import Env, EnvSource, replays_by_default
+from keelrl.nn import (
+    Network,
+    OwnGenerators,
+    require_numpy_bridge,
+    resolve_device,
+    suitable_threads,
+    using_threads,
+)
+from keelrl.replay import Hindsight
+from keelrl.specs import Spec
+from keelrl.training._agents.learner import AgentsLearner
+from keelrl.training._collecting import Environments, environments
+from keelrl.training._footprint import require_room, require_room_for_envs
+from keelrl.training._goals import hindsight_for
+from keelrl.training._learners import Learner, OfflineLearner, OnlineLearner
+from keelrl.training._masking import warn_of_an_unused_mask
+from keelrl.training._metrics import summary_writer
+from keelrl.training._plan import Plan
+from keelrl.training._runner import Runner
+
+
+@contextmanager
+def assembled(
+    plan: Plan,
+    source: EnvSource,
+    network: Network | None,
+    required_num_envs: int | None,
+    checkpoint: State | None = None,
+) -> Iterator[Runner]:
+    """A runner with its environments open, and torch's threads set for it."""
+    run = plan.run
+    require_numpy_bridge()
+    device = resolve_device(run.device)
+    if run.tensorboard:
+        summary_writer()
+    if run.eval_every and not plan.is_offline and source.is_live:
+        raise ValueError(
+            "eval_every needs environments of its own, but a live one was given. "
+            "Give an id or a factory."
+        )
+    source = source.adapted(masked=bool(plan.config.masked))
+    is_central, replays = getattr(plan.config, "central_critic", False), _replays(plan)
+    for_training = source.adapted(state=is_central, replayable=replays)
+    require_room_for_envs(plan, source, device)
+    # Only code of the user's draws from torch's generators while it trains.
+    may_draw = network is not None or not plan.algorithm.is_built_in
+    generators = OwnGenerators(derive_seed(run.seed, "torch"), device, is_exclusive=may_draw)
+    with ExitStack() as stack:
+        with generators.applied():
+            envs = stack.enter_context(
+                environments(plan, for_training, required_num_envs, checkpoint)
+            )
+            stack.enter_context(using_threads(run.threads or suitable_threads(envs.obs_spec)))
+            if run.exact_resume is None:
+                replays = replays or replays_by_default(envs.obs_spec, envs.action_spec)
+                plan = replace(plan, run=replace(run, exact_resume=replays))
+            learner = _learner(plan, source, envs, network, stack, resumes=bool(checkpoint))
+            runner = Runner(learner, envs, source, generators)
+        del checkpoint  # this frame lasts as long as the run
+        yield runner
+
+
+def _replays(plan: Plan) -> bool | None:
+    """`exact_resume`, or None if that depends on the environment's spaces."""
+    if plan.run.exact_resume is not None:
+        return plan.run.exact_resume
+    return True if plan.config.recurrent or getattr(plan.config, "hindsight", None) else None
+
+
+def _learner(
+    plan: Plan,
+    source: EnvSource,
+    envs: Environments,
+    network: Network | None,
+    stack: ExitStack,
+    *,
+    resumes: bool,
+) -> Learner:
+    def learner_for(plan: Plan, own: Environments) -> Learner:
+        """Of the only agent, or of one group of them."""
+        is_shared = own is not envs and isinstance(network, torch.nn.Module)
+        encoder = copy.deepcopy(network) if is_shared else network
+        require_room(plan, own, encoder, resolve_device(plan.run.device))
+        if plan.is_offline:
+            return OfflineLearner(plan, own, encoder)
+        hindsight = stack.enter_context(_hindsight(plan, source, envs, own.obs_spec))
+        return OnlineLearner(plan, own, encoder, resumes=resumes, hindsight=hindsight)
+
+    has_agents = envs.env.agents is not None
+    learner = AgentsLearner(plan, envs, learner_for) if has_agents else learner_for(plan, envs)
+    if not plan.is_offline:
+        warn_of_an_unused_mask(plan, envs.env)
+    return learner
+
+
+def _hindsight(
+    plan: Plan, source: EnvSource, envs: Environments, obs_spec: Spec
+) -> AbstractContextManager[Hindsight | None]:
+    config, run = plan.config, plan.run
+    if not isinstance(config, OffPolicyConfig) or config.hindsight is None:
+        return nullcontext()
+    return hindsight_for(
+        config.hindsight,
+        config.hindsight_share,
+        source,
+        obs_spec,
+        local_env=envs.env if isinstance(envs.env, Env) and not run.workers else None,
+        clip_reward=run.clip_reward,
+    )
