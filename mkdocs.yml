@@ -15,6 +15,11 @@ nav:
       - custom-network.md
       - custom-loss.md
       - custom-algorithm.md
+      - memory.md
+      - masks.md
+      - nested-actions.md
+      - agents.md
+      - goals.md
       - curricula.md
       - hyperparameters.md
       - outliers.md

@@ -20,18 +20,6 @@ from keelrl.replay import Hindsight, ReplayBuffer
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "bit_flipping.py"))
 FETCH = "gymnasium_robotics:FetchReach-v4"
-FETCH_SETTINGS = {
-    "steps": 20_000,
-    "num_envs": 4,
-    "updates_per_step": 0.5,
-    "buffer_size": 30_000,
-    "hidden": (64, 64),
-    "learning_rate": 2e-3,
-    "anneal": True,
-    "gamma": 0.95,
-    "tau": 0.02,
-    "temperature": 0.1,
-}
 EPISODE, BATCH, ROUNDS, CALLS = 50, 256, 15, 100
 
 
@@ -70,12 +58,7 @@ def bits():
 
 
 def fetch():
-    try:
-        keelrl.make_env(FETCH).close()
-    except AssertionError:
-        print("FetchReach does not load with this MuJoCo. It does with mujoco==3.3.7.")
-        return [False]
-    rate = median_success("FetchReach", "sac", FETCH, hindsight="future", **FETCH_SETTINGS)
+    rate = median_success("FetchReach", "sac", FETCH, hindsight="future")
     return [verdict("FetchReach, success", rate, 0.95)]
 
 

@@ -15,7 +15,12 @@ PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob(
 RUN_BY_THEIR_OWN_TESTS = {"docs/doctor.md", "docs/export.md"}
 WITH_CODE = [page for page in PAGES if code_blocks(page) and page not in RUN_BY_THEIR_OWN_TESTS]
 SLOW = {
+    "docs/agents.md",
     "docs/algorithms.md",
+    "docs/goals.md",
+    "docs/masks.md",
+    "docs/memory.md",
+    "docs/nested-actions.md",
     "docs/custom-algorithm.md",
     "docs/custom-environment.md",
     "docs/fine-tuning.md",

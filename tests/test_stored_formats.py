@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+from games import Nim
+from learning.test_hindsight import Line
 from own_code import mine
 from processes import ROOT
 from training.runs import checkpoints, metrics
@@ -99,6 +101,27 @@ def test_a_stored_run_of_a_users_algorithm_opens_whole(tmp_path):
         assert trainer.algorithm.scheduler.last_epoch == 1
         assert {s["step"].item() for s in trainer.algorithm.optimizers["all"].state.values()} == {1}
         assert [progress.updates for progress in trainer] == [4]
+
+
+def test_a_stored_game_with_memory_and_masks_opens_whole(tmp_path):
+    path = shutil.copytree(FORMAT_1.with_name("format-1-agents"), tmp_path / "run")
+    obs = {"observation": np.eye(6)[[5]], "action_mask": [[0, 1, 1]]}
+    action, state = keelrl.load_policy(path)["first"].step(obs, np.ones((1, 8)))
+    assert (action.item(), *state[0, :2]) == pytest.approx((1, 0.2190925, 0.07261807), abs=1e-6)
+    assert_reopens(path, Nim, steps=30)
+
+
+def test_a_stored_run_with_hindsight_opens_whole(tmp_path):
+    assert_reopens(shutil.copytree(FORMAT_1.with_name("format-1-goals"), tmp_path / "a"), Line, 9)
+
+
+def assert_reopens(path, env, steps):
+    (stored,) = map(_storage.load, checkpoints(path))
+    with keelrl.Trainer.resume(path, env=env, steps=steps) as trainer:
+        loaded = trainer._runner.learner.state_dict()
+        np.testing.assert_equal(loaded, {part: stored[part] for part in loaded})
+        del loaded, stored
+        assert [*trainer][-1].steps >= steps
 
 
 def test_a_stored_buffer_holds_what_was_added(either_kernels):

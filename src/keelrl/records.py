@@ -136,10 +136,14 @@ class Batch:
         Dtypes are kept, except that float64 becomes float32 on MPS, which lacks it.
         """
         torch = import_module("torch")  # only here, so that replay itself works without it
+        name = str(device)
 
         def move(leaf: Any) -> Any:
-            tensor = torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf
-            is_too_wide = tensor.dtype == torch.float64 and str(device).startswith("mps")
+            is_array = isinstance(leaf, np.ndarray)
+            tensor = torch.from_numpy(leaf) if is_array else leaf
+            if is_array and name == "cpu":
+                return tensor
+            is_too_wide = tensor.dtype == torch.float64 and name.startswith("mps")
             return (tensor.float() if is_too_wide else tensor).to(device)
 
         return Batch(**{f.name: map_leaves(move, getattr(self, f.name)) for f in fields(self)})

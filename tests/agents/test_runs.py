@@ -196,8 +196,10 @@ class Pushes(Shapes):
         return keelrl.specs.Box(-1, 1, (1,)).to_gymnasium()
 
     def step(self, actions):
-        obs, _, *rest = super().step(actions)
-        return obs, {agent: float(x[0] > 0) for agent, x in actions.items()}, *rest
+        assert all(self.action_space(agent).contains(x) for agent, x in actions.items())
+        rewards, self.agents = {agent: float(x[0] > 0) for agent, x in actions.items()}, []
+        flags = dict.fromkeys(rewards, True), dict.fromkeys(rewards, False)
+        return self._observations(), rewards, *flags, {}
 
 
 @pytest.mark.slow

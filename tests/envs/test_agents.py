@@ -175,7 +175,6 @@ def test_a_turn_is_paid_at_the_next_and_retiring_adds_no_step():
     summaries, steps = one_game(lambda: OrderEnforcingWrapper(Turns()))
     assert summaries == TURNS
     assert (views(steps, "A"), views(steps, "B")) == ([10, 11, 12], [20, 20, 21])
-    assert (make_env(Turns)._is_turn_based, make_env(Shapes)._is_turn_based) == (True, False)
 
 
 def test_an_agent_may_move_twice_while_the_others_payments_add_up():
@@ -288,7 +287,7 @@ def test_calls_and_info_keys_reach_the_game_through_its_wrappers():
 def test_workers_play_the_same_games():
     source = EnvSource.of(partial(Nim, 7, "info")).adapted(masked=True)
     with source.open(3, workers=2) as pool, source.open(3) as serial:
-        assert (pool.agents, pool._is_turn_based) == (("first", "second"), True)
+        assert pool.agents == ("first", "second")
         np.testing.assert_equal(pool.reset(seed=1), serial.reset(seed=1))
         for _ in range(9):
             ours, theirs = (env.step(env.action_spec.zeros(3)) for env in (pool, serial))

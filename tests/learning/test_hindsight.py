@@ -242,3 +242,9 @@ def test_it_learns_to_flip_bits(tmp_path):
     settings = example["SETTINGS"] | {"steps": 50_000}
     run = keelrl.train("dqn", env, hindsight="future", out=tmp_path, **settings)
     assert keelrl.evaluate(run.policy, env, episodes=100).mean_return > -7  # -5 is perfect
+
+
+def test_the_normalizer_of_a_fixed_goal_also_takes_in_the_achieved_ones(tmp_path):
+    """The goal is always 9, and the places are 0, 1 and 2."""
+    run = keelrl.train("dqn", Line, hindsight="future", num_envs=1, out=tmp_path, **SHORT)
+    assert run.policy.obs_normalizers["1"].mean.item() == pytest.approx((9 + 1) / 2)

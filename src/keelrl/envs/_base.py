@@ -40,7 +40,6 @@ class Env(ABC):
     """
 
     agents: tuple[str, ...] | None = None
-    _is_turn_based = False
     _name: str | None = None  # the id or `file.py:name` that it was made from
     _inner: Env | None = None  # the batch that this one wraps
     _vector_env: Any = None  # Gymnasium's, with its wrappers, if that is what this one runs

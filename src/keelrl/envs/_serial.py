@@ -49,7 +49,7 @@ class SerialEnv(PythonEnv):
         self._has_mask_in_info = False
         self._game = next((each for each in layers(envs[0]) if isinstance(each, JointEnv)), None)
         if self._game:
-            self.agents, self._is_turn_based = self._game.agents, self._game.is_turn_based
+            self.agents = self._game.agents
             for index, env in enumerate(envs):
                 if (names := tuple(map(str, attribute_of(env, "possible_agents")))) != self.agents:
                     raise ValueError(

@@ -28,7 +28,7 @@ class Windows:
     def __init__(
         self, storage: Storage, picker: Picker, count: int, length: int, burn_in: int, n_step: int
     ) -> None:
-        self._storage, self._burn_in, self._length = storage, burn_in, length
+        self._storage, self._burn_in = storage, burn_in
         rings, firsts = picker.pick_windows(count, length)
         # With one row more in front, which tells whether the first step is a start.
         slots, is_transition = storage.span(
@@ -63,15 +63,13 @@ class Windows:
         # Padding counts for nothing, and a mean over all rows is the mean over the real ones.
         scale = self.is_real.size / np.count_nonzero(self.is_real)
         batch.weight[:] = (self.is_real * (scale * self._weights[:, None])).ravel()
-        begin, end = self._burn_in, self._burn_in + self._length
-        before = {"burn_in": self._steps(slice(begin))} if begin else {}
+        # One window for both, so that an algorithm can join them, as CrossQ does.
+        steps = {"window": self._steps(slice(self._burn_in, None))}
+        if self._burn_in:
+            steps["burn_in"] = self._steps(slice(self._burn_in))
         later = self.positions + batch.steps.reshape(self.positions.shape)
-        batch.obs = Context(
-            obs=batch.obs, window=self._steps(slice(begin, end)), positions=self.positions, **before
-        )
-        batch.next_obs = Context(
-            obs=batch.next_obs, window=self._steps(slice(begin, None)), positions=later, **before
-        )
+        batch.obs = Context(steps, obs=batch.obs, positions=self.positions)
+        batch.next_obs = Context(steps, obs=batch.next_obs, positions=later)
         return batch
 
     def _steps(self, part: slice) -> dict[str, Tree]:

@@ -147,7 +147,7 @@ class OnlineLearner(Learner):
                 self.buffer.hindsight = hindsight
             if dataset is not None:
                 split_into_rings(dataset._buffer, self.buffer)
-                fit_normalizers(self.algorithm.policy, dataset)
+                fit_normalizers(self.algorithm.policy, dataset, self.buffer)
             if plan.run.steps <= (warmup := self.algorithm.config.warmup_steps):
                 warnings.warn(
                     f"Nothing will be learned in {plan.run.steps:,} steps, "

@@ -91,7 +91,7 @@ def off_policy_runs(
         algorithm.set_exploration(share_done)
         rollout = collector.collect(uniform=collector.steps < config.warmup_steps)
         buffer.extend(rollout)
-        algorithm.policy.update_normalizers(rollout.obs)
+        algorithm.policy.update_normalizers(buffer._for_normalizers(rollout.obs))
 
         earned = config._updates_by(collector.steps) - earned_before
         metrics = learn_from_replay(algorithm, buffer, earned, share_done)
@@ -130,7 +130,7 @@ def offline_loop(algorithm: BatchAlgorithm, dataset: Dataset, *, steps: int) -> 
     if algorithm.config.replace_outliers:
         replace_outliers(dataset._buffer)
     if not algorithm.updates:
-        fit_normalizers(algorithm.policy, dataset)
+        fit_normalizers(algorithm.policy, dataset, dataset._buffer)
     while algorithm.updates < steps:
         batch = algorithm.draw_batch(dataset)
         results = algorithm.update(batch, progress=algorithm.updates / steps)
@@ -142,10 +142,11 @@ def offline_loop(algorithm: BatchAlgorithm, dataset: Dataset, *, steps: int) -> 
         yield Progress(steps=done, updates=done, episodes=0, mean_return=None, metrics=metrics)
 
 
-def fit_normalizers(policy: Policy, dataset: Dataset) -> None:
+def fit_normalizers(policy: Policy, dataset: Dataset, buffer: ReplayBuffer) -> None:
+    """`buffer` is where the policy will learn the dataset from."""
     if policy.obs_normalizers:
         for batch in all_transitions(dataset._buffer):
-            policy.update_normalizers(batch.obs)
+            policy.update_normalizers(buffer._for_normalizers(batch.obs))
 
 
 def _leave_outliers_to(collector: RolloutSource, algorithm: Algorithm) -> None:

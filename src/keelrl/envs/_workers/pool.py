@@ -216,7 +216,7 @@ class WorkerPool(Env):
                     f"{expected}. A factory must give the same spaces every time."
                 )
         if replies and not like:
-            self.agents, self._is_turn_based = replies[0][1]
+            self.agents = replies[0][1]
         for worker, (_, (agents, _), _) in zip(workers, replies, strict=True):
             if agents != self.agents:
                 raise ValueError(

@@ -56,8 +56,7 @@ class Worker:
         self._keys_sent: set[str] = set()
         self._rows = slice(shard.start, shard.stop)
         env = self._env
-        agents = env.agents, env._is_turn_based
-        return (env.obs_spec, env.action_spec), agents, kernels.has_fallen_back()
+        return (env.obs_spec, env.action_spec), env.agents, kernels.has_fallen_back()
 
     def attach(self, key: int | str, num_envs: int) -> None:
         assert self._env is not None

@@ -145,7 +145,7 @@ class AgentsLearner(Learner):
             member = self._members[name]
             algorithm, inbox, rate = member.algorithm, member._collector, config.updates_per_step
             member.buffer._extend_rings(moves["slot"], as_rollout(moves))
-            algorithm.policy.update_normalizers(moves["obs"])
+            algorithm.policy.update_normalizers(member.buffer._for_normalizers(moves["obs"]))
             before, inbox.earning = inbox.earning, inbox.earning + count * (not uniform)
             earned = int(inbox.earning * rate) - int(before * rate)
             metrics[name] = learn_from_replay(algorithm, member.buffer, earned, share_done)
