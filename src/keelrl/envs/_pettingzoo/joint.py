@@ -39,6 +39,8 @@ _PROBE_STEPS = 100
 class JointEnv(Adapter, ABC):
     """A subclass plays the game, and reports through `_act`, `_pay` and `_end`."""
 
+    is_turn_based: bool
+
     def __init__(self, game: Any, info_keys: Sequence[str], *, masked: bool, state: bool) -> None:
         super().__init__(game)
         self._by_id = agents_of(game)

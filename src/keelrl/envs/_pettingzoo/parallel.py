@@ -9,6 +9,8 @@ from keelrl.envs._pettingzoo.joint import JointEnv
 
 
 class ParallelGame(JointEnv):
+    is_turn_based = False
+
     def _reset_game(self, seed: int) -> None:
         result = self.env.reset(seed=seed)
         if not _are_dicts(result, 2):

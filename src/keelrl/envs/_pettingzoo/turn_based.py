@@ -10,6 +10,7 @@ from keelrl.envs._pettingzoo.joint import JointEnv
 
 
 class TurnBasedGame(JointEnv):
+    is_turn_based = True
     # Called before agents are retired, after which a game may be unable to draw its position.
     before_retiring: Callable[[], None] | None = None
 
