@@ -3,7 +3,8 @@
     _function      finds the recording for a call; _structure, _reach and _guard decide if it fits
     _recording     runs the function under _recorder, which writes a _trace, and then undoes it;
                    _buffers follows its storages, and _operators knows torch's special cases
-    _lowering      turns each operator into _nodes, by its rule in _rules
+    _lowering      turns each operator into _nodes, by its rule in _rules, after _product_sums has
+                   joined the products that are only added up
     _fusion        joins nodes, and _memory places their buffers
     _instructions  picks _kernels for each node, and _blocks runs them; _program ties these together
     _linking       joins programs and Numba's functions into loops that need no Python

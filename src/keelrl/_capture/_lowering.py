@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from keelrl._capture._expressions import (
     map_views,
 )
 from keelrl._capture._nodes import Check, Loop, Node
+from keelrl._capture._product_sums import with_sums_joined
 from keelrl._capture._trace import Call, Draw, Trace, View, find
 
 RuleT = TypeVar("RuleT", bound=Callable[..., None])
@@ -45,8 +47,9 @@ def rule(*names: str) -> Callable[[RuleT], RuleT]:
 
 
 def lower(trace: Trace, threads: int) -> list[Node]:
-    lowering = Lowering(threads)
-    for call in trace.calls:
+    calls = with_sums_joined(trace)
+    lowering = Lowering(threads, Counter(view for call in calls for view in call.reads()))
+    for call in calls:
         lowering.add(call)
     return lowering.nodes
 
@@ -54,8 +57,9 @@ def lower(trace: Trace, threads: int) -> list[Node]:
 class Lowering:
     """What rules write with. A value is an expression whose loads broadcast to the result."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, reads: Counter[View]) -> None:
         self.threads = threads
+        self.reads = reads  # the calls that take each view
         self.nodes: list[Node] = []
         self.rearranged: dict[View, View] = {}  # copies in another layout, while they hold
 

@@ -37,6 +37,8 @@ _TO_PYTHON = {
 _READS_SIZES_FROM_TENSORS = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence"}
 _ABOUT_SHAPES = {"aten::is_same_size", "aten::_has_compatible_shallow_copy_type", "aten::is_pinned"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Or each look at a tensor's shape or storage would pass through `_Functions`.
+_without_function_modes = torch._C.DisableTorchFunction
 
 
 class Recorder:
@@ -154,7 +156,7 @@ class Recorder:
 
         mutated = mutated_by(operator, args, kwargs)
         with ExitStack() as drawing:
-            with self._paused():
+            with self._paused(), _without_function_modes():
                 self._before(operator, args, kwargs, mutated)
                 if torch.Tag.nondeterministic_seeded in operator.tags:
                     drawing.enter_context(self._streams.drawing_from(self._generator(args, kwargs)))
@@ -163,7 +165,7 @@ class Recorder:
             except Exception:
                 self.refuse("it catches an error, which other values might not cause")
                 raise
-            with self._paused():
+            with self._paused(), _without_function_modes():
                 drawing.close()
                 if not self.refusal:
                     self._after(operator, args, kwargs, mutated, result)

@@ -33,7 +33,8 @@ def for_product(product: Product, address: Addresses) -> Iterator[Instruction]:
     plain = Steps([out], [Expression("product", torch.float32)])
     final = Steps([out], in_order([product.epilogue]))
     most_depth = max(_PANEL_BYTES // (4 * max(right.strides[2], width)), 64)
-    stretches = cuts(depth, -(-depth // most_depth))
+    # A stretch stays in the cache for the next tile of rows, if there is one.
+    stretches = cuts(depth, -(-depth // most_depth) if rows > PROCESSOR.tile_rows else 1)
     orders: dict[int, Literal["rows", "depth"]] = {
         left.strides[1]: "rows",
         left.strides[2]: "depth",

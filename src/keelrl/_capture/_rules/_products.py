@@ -12,6 +12,7 @@ _LARGEST_RIGHT = 2**19  # elements; once that matrix outgrows the cache, BLAS do
 _LONG_ROW = 128  # elements
 _MOST_BATCHES = 64
 _FEWEST_ROWS_TO_TRANSPOSE = 4
+_MANY_USES = 8  # of one right matrix, as along a sequence, which repay packing it once
 _SWAP = 0, 2, 1
 
 
@@ -42,12 +43,13 @@ def _multiply_add(
 
 def product(lowering: Lowering, out: View, left: View, right: View, start: View | None) -> None:
     """`out = start + left @ right`, with or without an axis of batches."""
+    is_reused = lowering.reads[right] >= _MANY_USES
     if out.ndim == 2:
         out, left, right = (view.unsqueeze(0) for view in (out, left, right))
         start = start and start.unsqueeze(0)
     (batch, rows, columns), depth = out.shape, left.shape[2]
-    is_large = depth * columns > _LARGEST_RIGHT and not _has_few_rows(left, right)
-    if out.dtype != torch.float32 or is_large or batch > _MOST_BATCHES:
+    is_large, has_few_rows = depth * columns > _LARGEST_RIGHT, _has_few_rows(left, right)
+    if out.dtype != torch.float32 or (is_large and not has_few_rows) or batch > _MOST_BATCHES:
         raise UnsupportedError
     if any(view is not None and view.overlaps(out) for view in (left, right, start)):
         raise UnsupportedError
@@ -64,22 +66,28 @@ def product(lowering: Lowering, out: View, left: View, right: View, start: View 
         lefts = left.select(0, 0).unflatten(1, parts).permute((1, 0, 2))
         product(lowering, partial, lefts, right.select(0, 0).unflatten(0, parts), None)
         _finish(lowering, out, lowering.reduce("add", load(partial), partial.shape, [0]), start)
+    elif is_reused and not is_large and columns >= PROCESSOR.lanes and _is_plain(out, start):
+        _tiled(lowering, out, left, right, start, is_reused=True)
     elif _suits_dot_products(left, right):
         if right.strides[1] != 1:
             right = _packed(lowering, right.permute(_SWAP)).permute(_SWAP)
         terms = load(left.unsqueeze(2)) * right.permute(_SWAP).unsqueeze(1)
         sums = lowering.reduce("add", terms, (batch, rows, columns, depth), [3])
         _finish(lowering, out.unsqueeze(3), sums, start and start.unsqueeze(3))
-    elif _has_few_rows(left, right) or _has_few_columns(left, right):
+    elif has_few_rows or _has_few_columns(left, right):
         swapped = View.new((batch, columns, rows), out.dtype)
         _tiled(lowering, swapped, right.permute(_SWAP), left.permute(_SWAP), None)
         _finish(lowering, out, load(swapped.permute(_SWAP)), start)
-    elif all(view is None or columns == 1 or view.strides[2] == 1 for view in (out, start)):
+    elif columns == 1 or _is_plain(out, start):
         _tiled(lowering, out, left, right, start)
     else:
         plain = View.new(out.shape, out.dtype)
         _tiled(lowering, plain, left, right, None)
         _finish(lowering, out, load(plain), start)
+
+
+def _is_plain(*views: View | None) -> bool:
+    return all(view is None or view.strides[2] == 1 for view in views)
 
 
 def _suits_dot_products(left: View, right: View) -> bool:
@@ -106,17 +114,26 @@ def _finish(lowering: Lowering, out: View, value: Expression, start: View | None
     lowering.store(out, value if start is None else value + start)
 
 
-def _tiled(lowering: Lowering, out: View, left: View, right: View, start: View | None) -> None:
+def _tiled(
+    lowering: Lowering,
+    out: View,
+    left: View,
+    right: View,
+    start: View | None,
+    *,
+    is_reused: bool = False,
+) -> None:
     if (
         left.strides[1] == 1 < _LONG_ROW < left.strides[2]
         and out.shape[2] >= 8 * PROCESSOR.tile_columns
     ):
         left = _packed(lowering, left)  # or each of many panels would read it across the grain
     result = Expression("product", torch.float32)
-    lowering.emit(Product(out, left, _panels(lowering, right, left.shape[1]), start, result))
+    panels = _panels(lowering, right, is_reused or left.shape[1] >= 64)
+    lowering.emit(Product(out, left, panels, start, result))
 
 
-def _panels(lowering: Lowering, right: View, rows: int) -> View:
+def _panels(lowering: Lowering, right: View, is_read_often: bool) -> View:
     """`[batch, panels, depth, width]`, with consecutive columns.
 
     Long rows map to few of the cache's sets, so a wide matrix that is read often is copied too.
@@ -124,7 +141,7 @@ def _panels(lowering: Lowering, right: View, rows: int) -> View:
     (batch, depth, columns), strides = right.shape, right.strides
     width = min(columns, PROCESSOR.tile_columns)
     shape = batch, -(-columns // width), depth, width
-    is_scattered = strides[1] > _LONG_ROW and rows >= 64
+    is_scattered = strides[1] > _LONG_ROW and is_read_often
     if (strides[2] == 1 or columns == 1) and not is_scattered:
         return right._replace(shape=shape, strides=(strides[0], width, strides[1], 1))
     key = right.unsqueeze(0)  # apart from the same matrix's plain copy
