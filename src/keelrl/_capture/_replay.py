@@ -123,10 +123,39 @@ class Replay:
                 copy_into(tensor.detach(), place)
         return self._transfers.copy_out()
 
+    def in_place(self, arguments: Any) -> "InPlace | None":
+        """A way round the checks and copies of each call. None unless all is on the CPU.
+
+        Nothing is guarded: the caller makes sure that this is still what is `recorded`.
+        """
+        program = self.program
+        if self.gradients or self.optimizers or self.differentiable or any(self.inputs):
+            return None
+        if not all(tensor.is_cpu for tensor in (*program.inputs, *program.outputs, *self.used)):
+            return None
+        arrays = (tensor.numpy() for tensor in program.inputs)
+        result = rebuild(self.template, iter(program.outputs))
+        return InPlace(self, rebuild(arguments, arrays), result)
+
     def note_writes(self) -> None:
         """So that autograd refuses a graph from before, as it does after an eager step."""
         for tensors in [self.written] if _TAKES_LISTS else self.written:
             torch.autograd.graph.increment_version(tensors)
+
+
+@dataclass(frozen=True, slots=True)
+class InPlace:
+    """Write to the arrays in `arguments`, `run`, and read `result` before the next run."""
+
+    replay: Replay
+    arguments: Any
+    result: Any
+
+    def run(self) -> None:
+        try:
+            self.replay.program.run(1)
+        finally:
+            self.replay.note_writes()
 
 
 class _NoWayBack(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """How a collector acts: through a captured call, or within a rollout that is all machine code."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from keelrl.envs import CompiledEnv
 from keelrl.nn import Policy, has_own_explore, to_tensor
 from keelrl.records import Array, Rollout
 from keelrl.tree import Tree
+
+Explore: TypeAlias = Callable[[Tree, Array], tuple[Tree, Array, Array]]
 
 _MOST_TRANSITIONS = 2**16  # of several rollouts, which bounds the room for finished episodes
 
@@ -35,6 +38,32 @@ class ActionSampler:
             action, raw_action, after = self._sample(policy, policy.to_tensors(obs), before, rng)
         after = state if after is None else after.cpu().numpy()
         return *policy._to_arrays(action, raw_action), after
+
+    def unchecked(
+        self, policy: Policy, obs: Tree, state: Array, rng: np.random.Generator
+    ) -> Explore | None:
+        """`explore` for the steps of one rollout, if that has been recorded.
+
+        It does not look again whether the recording fits, which costs more than a small network.
+        The next call overwrites the raw actions and the state that it returns.
+        """
+        if has_own_explore(policy) or policy.device.type != "cpu":
+            return None
+        tensors = policy.to_tensors(obs), to_tensor(state, policy.device) if state.size else None
+        with torch.no_grad():
+            replay = self._sample.recorded(policy, *tensors, rng)
+        if replay is None or (call := replay.in_place(tensors)) is None:
+            return None
+        (obs_place, state_place), (action, raw_action, after) = call.arguments, call.result
+
+        def explore(obs: Tree, state: Array) -> tuple[Tree, Array, Array]:
+            tree.put(obs_place, ..., obs)
+            if after is not None:
+                state_place[...], state = state, after.numpy()
+            call.run()
+            return *policy._to_arrays(action, raw_action), state
+
+        return explore
 
     def recorded(self, policy: Policy, obs: Tree, rng: np.random.Generator) -> Replay | None:
         if has_own_explore(policy) or policy._state_size:

@@ -273,13 +273,17 @@ class Collector(RolloutSource):
             tree.put(rollout.action, ..., drawn)
             rollout.raw_action[:] = 0
         returns: list[float] = []
-        t = 0
+        sampler, explore, t = self._action_sampler, None, 0
         while t < len(rollout.reward):
             tree.put(rollout.obs, t, self._obs)
             state = self._state
             if not uniform:
-                action, rollout.raw_action[t], state = self._action_sampler.explore(
-                    self.policy, self._obs, state, self._rng
+                if explore is None and t < 2:  # the first step may have made the recording
+                    explore = sampler.unchecked(self.policy, self._obs, state, self._rng)
+                action, rollout.raw_action[t], state = (
+                    explore(self._obs, state)
+                    if explore
+                    else sampler.explore(self.policy, self._obs, state, self._rng)
                 )
                 tree.put(rollout.action, t, action)
             elif self._masks:
