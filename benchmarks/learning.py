@@ -27,6 +27,8 @@ TARGETS = {
     ("tqc", "Pendulum-v1"): (20_000, -200, "not compared"),
     ("crossq", "Pendulum-v1"): (20_000, -200, "not compared"),
 }
+# long_runs.py, memory.py and masks.py score these.
+ELSEWHERE = "atari", "mujoco", "CartPoleNoVel", "PendulumNoVel", "popgym", "Taxi"
 ONLINE = sorted({algorithm for algorithm, _ in TARGETS})  # offline_learning.py has the rest
 
 
@@ -54,7 +56,7 @@ def main():
     print_setup()
     met = []
     for task in ((name, env) for name in arguments.algorithms for env in PRESETS[name]):
-        if task not in TARGETS and arguments.others and task[1] not in ("atari", "mujoco"):
+        if task not in TARGETS and arguments.others and not task[1].startswith(ELSEWHERE):
             median_score(*task, SEEDS[:3])
         elif task in TARGETS and not arguments.others:
             (budget, target, zoo), (steps, score) = TARGETS[task], median_score(*task, SEEDS)
