@@ -5,12 +5,14 @@ from toys import Counter
 
 import keelrl
 from keelrl._support import memory_limit
-from keelrl.training import _footprint, _start
+from keelrl.training import _assembly, _footprint
 
 
 @pytest.fixture(autouse=True)
 def sixteen_gigabytes(monkeypatch):
-    monkeypatch.setattr(_start, "OnlineLearner", lambda *_, **__: pytest.fail("It was accepted."))
+    monkeypatch.setattr(
+        _assembly, "OnlineLearner", lambda *_, **__: pytest.fail("It was accepted.")
+    )
     monkeypatch.setattr(_footprint, "memory_limit", lambda: 16 * 10**9)
 
 
@@ -28,6 +30,12 @@ def sixteen_gigabytes(monkeypatch):
         ("ppo", {"rollout_steps": 1e9}, "Lower rollout_steps or num_envs"),
         ("td3", {"rollout_steps": 1e9}, "Lower rollout_steps or num_envs"),
         ("a2c", {"rollout_steps": 1e6, "hidden": [1024] * 2}, "gradient step on .* rows"),
+        (
+            "sac",
+            {"recurrent": "lstm", "recurrent_size": 8192, "burn_in": 4096, "batch_size": 512},
+            "recurrent_size",
+        ),
+        ("ppo", {"recurrent": "gru", "rollout_steps": 1e7}, "states.*Lower recurrent_size"),
         ("sac", {"batch_size": 2**24}, "Lower batch_size"),
         ("sac", {"buffer_size": 2e9, "steps": 2e9}, "Lower buffer_size"),
         ("ppo", {"workers": 1000, "num_envs": 1000}, "1,000 worker processes. Lower workers"),

@@ -68,6 +68,7 @@ def require_room(
         *_of_rollouts(plan, *specs, envs.num_envs),
         *_of_replay(plan, *specs),
         *_of_learning(plan, envs, network),
+        *_of_recurrence(plan, envs),
     ]
     _refuse_excess(needs, device)
     if (largest := max(map(_largest_layer, _widths(plan).values()))) >= _SLOW_TO_START:
@@ -156,6 +157,24 @@ def _of_learning(plan: Plan, envs: Environments, network: Network | None) -> Ite
         yield _Need(size, f"valuing {actions:,} sampled actions", remedy, is_on_device=True)
 
 
+def _of_recurrence(plan: Plan, envs: Environments) -> Iterator[_Need]:
+    """Of one cell with three gates, which is the least that any recurrent policy has."""
+    config, width = plan.config, plan.config.recurrent_size
+    if not config.recurrent:
+        return
+    purpose = f"a memory of width {width:,}"
+    yield _Need(_TRAINED_WEIGHT * 3 * width**2, purpose, "recurrent_size", is_on_device=True)
+    if isinstance(config, BatchConfig):
+        steps = config.batch_size + config.burn_in * -(-config.batch_size // config.sequence_length)
+        size = _FLOAT * steps * (_values_in(envs.obs_spec) + 3 * width)
+        remedy = "recurrent_size, burn_in or batch_size"
+        yield _Need(size, f"sequences of {steps:,} steps in all", remedy, is_on_device=True)
+    else:
+        rows = config.rollout_steps * envs.num_envs
+        remedy = "recurrent_size, rollout_steps or num_envs"
+        yield _Need(2 * _FLOAT * rows * width, f"the recurrent states of {rows:,} steps", remedy)
+
+
 def _rows_in_a_step(plan: Plan, num_envs: int) -> tuple[int, str]:
     """And the setting that decides them."""
     config = plan.config
@@ -181,7 +200,7 @@ def _weights(
     small = dict.fromkeys(wide, 1) | {width: stand_in for stand_in, width in real.items()}
     shrunk: Any = {name: tuple(small.get(w, w) for w in each) for name, each in widths.items()}
     try:
-        config = replace(plan.config, **shrunk)
+        config = replace(plan.config, **shrunk, recurrent=None)
         network = copy.deepcopy(network)
         miniature = plan.algorithm.kind(envs.obs_spec, envs.action_spec, config, network=network)
     except Exception:  # a user's class may insist on its widths, and a fault will show again

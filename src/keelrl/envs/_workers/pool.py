@@ -217,7 +217,7 @@ class WorkerPool(Env):
                 )
         if replies and not like:
             self.agents = replies[0][1]
-        for worker, (_, (agents, _), _) in zip(workers, replies, strict=True):
+        for worker, (_, agents, _) in zip(workers, replies, strict=True):
             if agents != self.agents:
                 raise ValueError(
                     f"{self._worker_name(worker)} has the agents {agents}, but the first had "
