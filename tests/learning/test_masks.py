@@ -1,6 +1,7 @@
 """Action masks, from the distributions to whole runs."""
 
 import math
+import re
 import warnings
 from functools import partial
 
@@ -139,7 +140,6 @@ def test_no_illegal_action_reaches_the_environment(name, settings, tmp_path):
     """`Locks` raises on one."""
     env = (settings := dict(settings)).pop("env", Locks)
     run = keelrl.train(name, env, out=tmp_path, capture="never", **SMALL, **settings)
-    assert "masked = true" in (tmp_path / "config.toml").read_text(encoding="utf-8")
     for sample in (False, True):
         assert keelrl.evaluate(run, env, episodes=8, sample=sample).episodes == 8
 
@@ -220,7 +220,8 @@ def test_a_run_from_before_masks_goes_on_ignoring_them(tmp_path):
     settings = {"out": tmp_path, "rollout_steps": 16, "capture": "never", **SMALL}
     keelrl.train("ppo", Forgiving, masked=False, **settings)
     config = tmp_path / "config.toml"
-    config.write_text(config.read_text("utf-8").replace("masked = false\n", ""), "utf-8")
+    newer = r"(masked|recurrent_size|sequence_length|exact_resume) = .*"
+    config.write_text(re.sub(newer, "", config.read_text("utf-8")), "utf-8")
     policy = keelrl.resume(tmp_path, env=Forgiving, steps=128).policy
     obs = masks(*[[1, 0, 0, 0]] * 50) | {"time": np.zeros((50, 1))}
     assert len(set(policy.act(obs, deterministic=False))) > 1

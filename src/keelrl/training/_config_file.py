@@ -126,7 +126,9 @@ def _is_garbled(value: Any, *, is_free_text: bool) -> bool:
 
 def _earlier_meanings(settings: dict[str, Any], algorithm: AlgorithmSource) -> dict[str, Any]:
     """With what a run did before a setting was added, where that is not the setting's default."""
-    added = {"replace_outliers", "masked", "exact_resume"} & declared_settings(algorithm).keys()
+    added = {"replace_outliers"}
+    if "recurrent_size" not in settings:  # which came with these, whose None is not written
+        added |= {"masked", "exact_resume"} & declared_settings(algorithm).keys()
     settings = dict.fromkeys(added, False) | settings
     if algorithm.name in ("sac", "td3", "iql") and settings.get("hidden") in ([], ()):
         return {"critic_hidden": (), **settings}

@@ -17,24 +17,18 @@ from keelrl.training._plan import Plan
 def with_masked_settled(
     plan: Plan, obs_spec: Spec, action_spec: Spec, dataset: Dataset | None
 ) -> Plan:
-    """`masked` becomes true or false, so that the stored run keeps what it began with."""
-    asked = plan.config.masked
+    """The plan, with `masked` false if a dataset shows that the masks were never obeyed."""
+    asked, parts = plan.config.masked, leaf_specs(obs_spec)
     fits = mask_frames(obs_spec, action_spec) is not None
-    parts = leaf_specs(obs_spec)
     if asked is None and not fits and isinstance(parts, dict) and MASK in parts:
         _warn(f"The action mask is not used. {missing_mask(obs_spec, action_spec)}")
-    masked = fits if asked is None else asked
-    if masked and fits and dataset is not None and (count := _illegal_actions(dataset)):
-        problem = f"{count:,} of the actions in {dataset.info.path} are illegal by their own masks."
-        if asked:
-            raise DatasetError(
-                f"{problem} Record it again with legal actions, or leave masked out."
-            )
-        _warn(f"{problem} So the masks are not used. Set masked=False if that is as it should be.")
-        masked = False
-    if masked is asked:
+    if asked is False or not fits or dataset is None or not (count := _illegal_actions(dataset)):
         return plan
-    return replace(plan, config=replace(plan.config, masked=masked))
+    problem = f"{count:,} of the actions in {dataset.info.path} are illegal by their own masks."
+    if asked:
+        raise DatasetError(f"{problem} Record it again with legal actions, or set masked=False.")
+    _warn(f"{problem} So the masks are not used. Set masked=False if that is as it should be.")
+    return replace(plan, config=replace(plan.config, masked=False))
 
 
 def warn_of_an_unused_mask(plan: Plan, env: Any) -> None:

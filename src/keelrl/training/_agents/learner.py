@@ -203,9 +203,15 @@ def _mover(agents: tuple[str, ...], moves: Moves, row: int) -> str:
 
 def _settled(plan: Plan, envs: Environments, of_groups: list[Plan]) -> Plan:
     """With what the groups' learners have settled."""
-    config = replace(of_groups[0].config, masked=any(each.config.masked for each in of_groups))
-    if any(each.config != replace(config, masked=each.config.masked) for each in of_groups):
-        most = max(getattr(each.config, "buffer_size", 0) for each in of_groups)
-        raise ValueError(f"A group's dataset does not fit in replay. Set buffer_size to {most}.")
+    configs = [each.config for each in of_groups]
+    if plan.config.masked:  # which a group without masks has had turned off
+        configs = [replace(config, masked=True) for config in configs]
+    config = configs[0]
+    if differing := [
+        n for n in vars(config) if any(vars(c)[n] != vars(config)[n] for c in configs)
+    ]:
+        name = differing[0]
+        safest = max((vars(each)[name] or False) for each in configs)
+        raise ValueError(f"The groups' datasets call for different {name}. Set it to {safest}.")
     run = plan.run if plan.is_offline else replace(plan.run, num_envs=envs.num_envs)
     return replace(plan, run=run, config=config)
