@@ -70,8 +70,8 @@ class QuantileDQN(OffPolicyAlgorithm):
     def loss(self, batch):
         """Equation 10 of arXiv:1710.10044, for each pair of a predicted and a target quantile."""
         with torch.no_grad():
-            following = self.target.quantiles(batch.next_obs)
-            following = of_action(following, following.mean(2).argmax(1))
+            best = self.target.q_values(batch.next_obs).argmax(1)  # which obeys an action mask
+            following = of_action(self.target.quantiles(batch.next_obs), best)
             target = batch.reward[:, None] + batch.discount[:, None] * following
 
         action = self.policy.to_raw_action(batch.action)

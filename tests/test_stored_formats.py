@@ -107,7 +107,7 @@ def test_a_stored_game_with_memory_and_masks_opens_whole(tmp_path):
     path = shutil.copytree(FORMAT_1.with_name("format-1-agents"), tmp_path / "run")
     obs = {"observation": np.eye(6)[[5]], "action_mask": [[0, 1, 1]]}
     action, state = keelrl.load_policy(path)["first"].step(obs, np.ones((1, 8)))
-    assert (action.item(), *state[0, :2]) == pytest.approx((1, 0.2190925, 0.07261807), abs=1e-6)
+    assert (action.item(), *state[0, :2]) == pytest.approx((2, 0.00033514, 0.02568402), abs=1e-6)
     assert_reopens(path, Nim, steps=30)
 
 

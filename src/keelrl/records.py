@@ -43,9 +43,6 @@ class Rollout:
     `next_obs` is the observation that each action led to, never one from after a reset.
     `action` is what the environment was given. `raw_action` is what the policy's distribution
     drew, before it was clipped, scaled or shifted: take log-probabilities of that one.
-
-    `context` and `next_context` hold what else the networks read beside `obs` and `next_obs`: a
-    recurrent policy's "state", and a central critic's "critic_obs". See `Context`.
     """
 
     obs: Tree
@@ -55,8 +52,14 @@ class Rollout:
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     next_obs: Tree
-    context: dict[str, Tree] = field(default_factory=dict)
-    next_context: dict[str, Tree] = field(default_factory=dict)
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class RolloutInContext(Rollout):
+    """With the entries of a `Context` for `obs` and for `next_obs`: "state" or "critic_obs"."""
+
+    context: dict[str, Tree]
+    next_context: dict[str, Tree]
 
 
 class Context(Node):

@@ -151,6 +151,17 @@ def test_a_glitch_names_its_agent():
     assert moves["obs"].max() == 39
 
 
+def test_a_reward_after_an_agents_end_is_not_dropped_in_silence():
+    class Prize(Lifetimes):
+        def step(self, actions):
+            obs, rewards, *rest = super().step(actions)
+            return obs, rewards | {"a": 10} if self.time == 3 else rewards, *rest
+
+    with pytest.warns(RuntimeWarning, match="a was paid after its episode had ended") as caught:
+        collector_of(Prize).take(6)
+    assert len(caught) == 1
+
+
 @settings(max_examples=30)
 @given(st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=8), st.integers(1, 4))
 def test_packing_keeps_every_move_and_cuts_where_a_slot_changes(movers, rows):
@@ -160,6 +171,7 @@ def test_packing_keeps_every_move_and_cuts_where_a_slot_changes(movers, rows):
         counts[slot] += 1
         label, no = 1000 * slot + counts[slot], np.zeros(len(slot), bool)
         fields = dict.fromkeys(("obs", "action", "raw_action", "reward", "next_obs"), label)
+        fields |= {"context": {}, "next_context": {}}
         packer.add(
             fields | {"slot": slot, "serial": counts[slot], "terminated": no, "truncated": no}
         )

@@ -1,6 +1,7 @@
 """Runs of several agents: groups, metrics, evaluation, recording, video and the command line."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -110,6 +111,36 @@ def test_a_run_does_not_resume_with_other_groups(tmp_path):
     config.write_text(text, "utf-8")
     with pytest.raises(CheckpointError, match="share_policies"):
         keelrl.resume(tmp_path, env=Lifetimes, steps=99)
+
+
+def test_the_groups_settings_change_together_or_not_at_all(tmp_path):
+    with keelrl.Trainer("a2c", Shapes, out=tmp_path, **SMALL | {"steps": 32}) as trainer:
+        turns, team = iter(trainer), trainer.algorithm
+        next(turns)
+        team.config = replace(team.config, entropy_coef=0.25)
+        next(turns)
+        team["small"].config = replace(team.config, entropy_coef=0.5)
+        with pytest.warns(RuntimeWarning, match="Set trainer.algorithm.config"):
+            next(turns)
+    assert [each.config.entropy_coef for each in team] == [0.25, 0.25]
+    assert "entropy_coef = 0.25" in (tmp_path / "config.toml").read_text("utf-8")
+
+
+def test_an_opponent_from_another_game_is_refused_at_the_start(tmp_path):
+    other = keelrl.train("a2c", Turns, out=tmp_path / "a", **SMALL)
+    with pytest.raises(ValueError, match="only policies for A, B"):
+        keelrl.train("a2c", Nim, eval_opponent=other, out=tmp_path / "b", **SMALL)
+    assert not (tmp_path / "b").exists()
+    mixed = keelrl.evaluate({"A": other, "B": other.policy}, Turns, episodes=1)
+    assert mixed.agent_returns == {"A": 3, "B": -1}
+
+
+def test_a_random_player_that_cannot_see_the_mask_says_so():
+    game, players = partial(Nim, 99, "info"), {"first": "random", "second": "random"}
+    with pytest.warns(RuntimeWarning) as caught:
+        keelrl.evaluate(players, game, episodes=1, max_steps=3)
+    assert "does not see the action mask" in str(caught[0].message)
+    assert keelrl.evaluate(players, keelrl.make_env(game, masked=True), episodes=2).mean_return == 0
 
 
 def zeros(obs):

@@ -74,7 +74,7 @@ def test_steps_are_stored_as_the_environment_gives_them(source, clip_reward):
             step = rig.plain.step(action)
             reward = np.sign(step.reward) if clip_reward else step.reward
             row = rig.plain_obs, action, t, reward, step.terminated, step.truncated, step.final_obs
-            for stored, expected in zip(dataclasses.astuple(rig.rollout), row, strict=False):
+            for stored, expected in zip(dataclasses.astuple(rig.rollout), row, strict=True):
                 assert (stored[t % ROWS] == expected).all()
             rig.plain_obs, ended = step.obs, step.terminated | step.truncated
             open_returns += step.reward

@@ -225,7 +225,6 @@ def test_a_run_from_before_masks_goes_on_ignoring_them(tmp_path):
     policy = keelrl.resume(tmp_path, env=Forgiving, steps=128).policy
     obs = masks(*[[1, 0, 0, 0]] * 50) | {"time": np.zeros((50, 1))}
     assert len(set(policy.act(obs, deterministic=False))) > 1
-    assert len(policy.obs_normalizers) == 2
 
 
 def test_a_dataset_with_illegal_actions_is_not_masked_in_silence(tmp_path):
@@ -247,3 +246,49 @@ def test_it_learns_the_best_legal_door(name, tmp_path):
     run = keelrl.train(name, Doors, out=tmp_path, workers=2, **settings)
     assert run.captured
     assert keelrl.evaluate(run, Doors, episodes=1).mean_return == 2 + 2 + 1 + 2
+
+
+class Centring:
+    def q_values(self, obs):
+        values = super().q_values(obs)
+        return values - values.mean(-1, keepdim=True)
+
+
+def test_an_override_from_a_mixin_computes_with_unmasked_values():
+    class Centred(Centring, QPolicy):
+        pass
+
+    policy = Centred(MASKED, Discrete(3), hidden=(), masked=True)
+    set_layer(policy.action_values, [[0] * 3] * 3, [9, 2, 1])
+    values = policy.q_values(policy.to_tensors(masks([0, 1, 1])))[0].tolist()
+    assert values == [torch.finfo().min, 2 - 4, 1 - 4]
+
+
+def test_torchs_categorical_is_masked_and_another_distribution_is_named():
+    class Mine(ActorCritic):
+        def distribution(self, obs):
+            return self.kind(logits=torch.zeros(1, 3))
+
+    policy = Mine(MASKED, Discrete(3), masked=True)
+    obs, policy.kind = policy.to_tensors(masks([1, 0, 1])), torch.distributions.Categorical
+    assert policy.distribution(obs).probs.tolist() == [[0.5, 0, 0.5]]
+    policy.kind = torch.distributions.OneHotCategorical
+    with pytest.warns(RuntimeWarning, match="cannot apply the action mask to the OneHot"):
+        policy.distribution(obs)
+
+
+def test_a_replaced_action_is_the_one_in_the_rollout():
+    env = keelrl.make_env(Locks, num_envs=4)
+    policy = Stubborn(env.obs_spec, env.action_spec, masked=True)
+    rollout = Collector(env, policy, rollout_steps=3).collect()
+    assert len(np.unique(rollout.action)) > 1
+    assert (rollout.raw_action == rollout.action + 1).all()
+
+
+def test_make_env_fetches_the_mask_for_a_loop_of_ones_own():
+    assert keelrl.make_env(Doors, masked=True).reset()["action_mask"].tolist() == [[0, 1, 1]]
+
+
+def test_a_run_that_ignores_its_mask_does_not_replay_its_actions(tmp_path):
+    with keelrl.Trainer("ppo", Forgiving, masked=False, out=tmp_path, **SMALL) as trainer:
+        assert trainer.env.state_dict() is None

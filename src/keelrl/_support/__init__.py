@@ -8,6 +8,7 @@ from keelrl._support._origins import absolute_source, is_ours, located, source_o
 from keelrl._support._settings import (
     Setting,
     Settings,
+    capability,
     fixed,
     require_storable,
     setting,

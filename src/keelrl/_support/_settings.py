@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 
 from keelrl._support._checks import whole_number
 from keelrl._support._names import unknown_name
-from keelrl._support._origins import located
+from keelrl._support._origins import is_ours, located
 
 T = TypeVar("T")
 
@@ -128,10 +128,26 @@ def _read_settings(config: Any) -> dict[str, Setting]:
             ancestors = (vars(base).get("__dataclass_fields__", {}) for base in config.__mro__)
             inherited = (known[each.name].metadata for known in ancestors if each.name in known)
             about: Any = next((metadata for metadata in inherited if "about" in metadata), {})
+            if not all(isinstance(x, shape["kind"]) for x in about.get("choices") or ()):
+                about = {}  # a subclass has its own use for the name
             default = each.default if each.default_factory is MISSING else each.default_factory()
             given = {key: value for key, value in about.items() if value is not None}
             found[each.name] = Setting(name=each.name, default=default, **(shape | given))
     return found
+
+
+def capability(config: Settings, name: str) -> Any:
+    """A setting that switches a capability on, or False if this config has no such setting of ours.
+
+    Users' configs had fields such as `recurrent` before keelrl's did. A field is taken for theirs
+    if it has another type than ours, or a help text of its own.
+    """
+    bases = [base for base in type(config).__mro__ if issubclass(base, Settings) and is_ours(base)]
+    ours = next((each[name] for each in map(settings_of, bases) if name in each), None)
+    theirs = settings_of(type(config)).get(name, ours)
+    if ours is None or theirs is None or (theirs.kind, theirs.about) != (ours.kind, ours.about):
+        return False
+    return getattr(config, name)
 
 
 def require_storable(config: type[Settings]) -> None:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from keelrl._support import command_line, score_text, unknown_name
 from keelrl.cli._parser import Parser, number
@@ -69,6 +70,9 @@ def _record(argv: Sequence[str]) -> None:
         totals = {"episodes": result.episodes, "steps": steps, "mean_return": result.mean_return}
         print_json({"path": path, **totals})
     else:
+        # Several groups of agents have a dataset each.
+        groups = sorted(Path(path).expanduser().glob("*/data/metadata.json"))
+        path = str(groups[0].parents[1]) if groups else path
         print(
             f"Recorded {result.episodes:,} episodes, {steps:,} steps, "
             f"with a mean return of {score_text(result.mean_return)}.\n"

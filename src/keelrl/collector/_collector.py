@@ -16,7 +16,7 @@ from keelrl.collector._guard import OutlierGuard, warn_of_glitch
 from keelrl.collector._masks import Masks
 from keelrl.envs import RESTARTED, CompiledEnv, Env
 from keelrl.nn import Policy, require_fit
-from keelrl.records import Array, Rollout, Step
+from keelrl.records import Array, Rollout, RolloutInContext, Step
 from keelrl.specs import Spec
 
 RECENT_EPISODES = 100
@@ -181,18 +181,19 @@ class Collector(RolloutSource):
         shape = whole_number("rollout_steps", rollout_steps, at_least=1), env.num_envs
         self._masks, self._state = Masks.of(policy), Policy.initial_state(policy, env.num_envs)
         raw_action = raw_action_like(policy, self._obs)
-        self._rollout = Rollout(
-            obs=env.obs_spec.zeros(shape),
-            action=env.action_spec.zeros(shape),
-            raw_action=np.zeros(shape + raw_action.shape[1:], raw_action.dtype),
-            reward=np.zeros(shape, np.float32),
-            terminated=np.zeros(shape, np.bool_),
-            truncated=np.zeros(shape, np.bool_),
-            next_obs=env.obs_spec.zeros(shape),
-        )
+        arrays: dict[str, Any] = {
+            "obs": env.obs_spec.zeros(shape),
+            "action": env.action_spec.zeros(shape),
+            "raw_action": np.zeros(shape + raw_action.shape[1:], raw_action.dtype),
+            "reward": np.zeros(shape, np.float32),
+            "terminated": np.zeros(shape, np.bool_),
+            "truncated": np.zeros(shape, np.bool_),
+            "next_obs": env.obs_spec.zeros(shape),
+        }
+        self._rollout = Rollout(**arrays)
         if self._state.size:
-            states = np.zeros((2, *shape, self._state.shape[1]), np.float32)
-            self._rollout.context["state"], self._rollout.next_context["state"] = states
+            before, after = ({"state": self._state[None].repeat(shape[0], 0)} for _ in range(2))
+            self._rollout = RolloutInContext(**arrays, context=before, next_context=after)
 
     def __repr__(self) -> str:
         mean = "None" if self.mean_return is None else score_text(self.mean_return)
@@ -290,7 +291,7 @@ class Collector(RolloutSource):
                 tree.put(rollout.action, t, self._masks.random_actions(self._obs, self._rng))
             self._is_mid_step = True
             step = self.env.step(tree.take(rollout.action, t))
-            if state.size:
+            if isinstance(rollout, RolloutInContext):
                 rollout.context["state"][t], rollout.next_context["state"][t] = self._state, state
                 self._state = np.where((step.terminated | step.truncated)[:, None], 0, state)
             returns += self._finished_returns(step)

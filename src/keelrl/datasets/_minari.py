@@ -17,7 +17,7 @@ from keelrl.datasets._provenance import Provenance
 from keelrl.datasets._source import Source, Table, Wanted, left_out_warning, nested_like
 from keelrl.datasets._stacking import size_of, spec_as_stored
 from keelrl.records import Array
-from keelrl.specs import Box, Leaf, Spec, first_difference, leaf_specs, nbytes_of
+from keelrl.specs import MASK, Box, Leaf, Spec, first_difference, leaf_specs, nbytes_of
 from keelrl.tree import Tree
 
 # Before version 0.5, Minari kept these as attributes of the HDF5 file.
@@ -148,7 +148,8 @@ class MinariSource(Source):
         if wanted and (found := first_difference(own.spec, wanted, key, compatible)):
             raise DatasetError(
                 "Its {} is {}, but the environment's is {}. ".format(*found)
-                + "Use the environment that it was recorded in."
+                + "Use the environment that it was recorded in"
+                + (", with masked=True." if MASK in getattr(own.spec, "spaces", ()) else ".")
             )
         return wanted or own.spec, own.layout
 

@@ -24,9 +24,11 @@ class RayCollector(ActorPool, RolloutSource):
         results = self._gather(uniform)
         parts = {
             name: tree.map_leaves(_side_by_side, *(getattr(r.rollout, name) for r in results))
-            for name in (declared.name for declared in fields(Rollout))
+            for name in (declared.name for declared in fields(results[0].rollout))
         }
-        return Rollout(**parts), [value for each in results for value in each.returns]
+        return type(results[0].rollout)(**parts), [
+            value for each in results for value in each.returns
+        ]
 
 
 class RayAgentCollector(ActorPool, MoveSource):

@@ -1,6 +1,6 @@
 """Batched environments: Gymnasium's, PettingZoo's, the compiled classics, and your own."""
 
-from keelrl.envs._adapting import replays_by_default
+from keelrl.envs._adapting import Replays, replays_by_default
 from keelrl.envs._base import RESTARTED, Env, calls_lost, shard_name, split_envs
 from keelrl.envs._camera import Camera
 from keelrl.envs._check import check_env, examine_env

@@ -1,8 +1,8 @@
 """The options of `EnvSource.adapted`, and the adapters that each environment gets for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from keelrl.envs._adapter import specs_of
 from keelrl.envs._base import Env
@@ -12,12 +12,15 @@ from keelrl.envs._pettingzoo import is_pettingzoo, joint_env
 from keelrl.envs._vector.adapter import VectorAdapter
 from keelrl.specs import MASK, Composite, Spec, discrete_sizes, mask_frames
 
+# Whether to keep episodes for a replay, or what tells that from the observation and action spec.
+Replays: TypeAlias = bool | Callable[[Spec, Spec], bool]
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Adaptation:
     masked: bool = False
     state: bool = False
-    replayable: bool | None = False
+    replayable: Replays = False
 
     def apply(self, env: Any, info_keys: Sequence[str] = ()) -> Any:
         """One environment, as a `SerialEnv` takes it. The user's own object is not changed."""
@@ -26,8 +29,8 @@ class Adaptation:
         elif self._needs_mask(*specs_of(env)):
             env = MaskedEnv(env)
         replays = self.replayable
-        if replays is None:
-            replays = replays_by_default(*specs_of(env))
+        if callable(replays):
+            replays = replays(*specs_of(env))
         return EpisodeLog(env) if replays else env
 
     def check_batch(self, env: Env) -> None:
@@ -41,8 +44,9 @@ class Adaptation:
                 f"factory of single environments, or put the mask in obs[{MASK!r}]."
             )
         raise ValueError(
-            f"masked is set, but this environment ({env._describe()}) offers no action mask. "
-            "Leave masked out."
+            f"An action mask is needed, but the observations of this batch ({env._describe()}) "
+            "hold no action mask. If its environments offer one, make it with masked=True. "
+            "Otherwise leave masked out."
         )
 
     def _needs_mask(self, obs_spec: Spec, action_spec: Spec) -> bool:
@@ -53,6 +57,7 @@ class Adaptation:
         return self.masked and lacks_mask(obs_spec, action_spec)
 
 
-def replays_by_default(obs_spec: Spec, action_spec: Spec) -> bool:
+def replays_by_default(obs_spec: Spec, action_spec: Spec, *, is_masked: bool) -> bool:
     """With a mask or nested actions, as the joint actions of several agents are."""
-    return isinstance(action_spec, Composite) or mask_frames(obs_spec, action_spec) is not None
+    has_mask = is_masked and mask_frames(obs_spec, action_spec) is not None
+    return has_mask or isinstance(action_spec, Composite)

@@ -16,6 +16,7 @@ def make_env(
     info_keys: Sequence[str] = (),
     worker_timeout: float | None = None,
     restart_workers: bool = False,
+    masked: bool = False,
 ) -> Env:
     """Make a vectorized environment: a batch of environments that step together.
 
@@ -33,6 +34,8 @@ def make_env(
         worker_timeout: The seconds that a worker may take over a step, a reset or a `call`.
         restart_workers: Replace a worker that dies or times out, instead of raising an error.
             Its episodes end as truncated, in a step that `Step.info["restarted"]` marks.
+        masked: Put the action mask from `info["action_mask"]` or `action_masks()` in the
+            observation, which becomes `{"observation": obs, "action_mask": mask}`.
 
     Returns:
         The batch. Call `reset` before the first `step`.
@@ -45,11 +48,15 @@ def make_env(
         ImportError: The environment needs a package that is not installed.
         WorkerError: Making an environment raised an exception in a worker.
     """
-    return EnvSource.of(env).make(
-        num_envs,
-        workers=workers,
-        backend=backend,
-        info_keys=info_keys,
-        worker_timeout=worker_timeout,
-        restart_workers=restart_workers,
+    return (
+        EnvSource.of(env)
+        .adapted(masked=masked)
+        .make(
+            num_envs,
+            workers=workers,
+            backend=backend,
+            info_keys=info_keys,
+            worker_timeout=worker_timeout,
+            restart_workers=restart_workers,
+        )
     )

@@ -25,7 +25,7 @@ from keelrl._support import (
     whole_number,
 )
 from keelrl.envs import _pickling
-from keelrl.envs._adapting import Adaptation
+from keelrl.envs._adapting import Adaptation, Replays
 from keelrl.envs._atari import Game, is_atari
 from keelrl.envs._base import Env
 from keelrl.envs._batch import build_batch, is_factory
@@ -80,7 +80,7 @@ class EnvSource:
         return cls(named.name, named.factory, _named=named)
 
     def adapted(
-        self, *, masked: bool = False, state: bool = False, replayable: bool | None = False
+        self, *, masked: bool = False, state: bool = False, replayable: Replays = False
     ) -> EnvSource:
         """The same source with more options. Those of earlier calls stay.
 
@@ -89,7 +89,6 @@ class EnvSource:
                 `info["action_mask"]` or `action_masks()`.
             state: Add a PettingZoo game's `state()` to its observation, if it has one.
             replayable: Keep each episode's start and actions, so that `state_dict` can save them.
-                None does so where `replays_by_default`.
         """
         own = self._adaptation
         adaptation = Adaptation(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from keelrl import tree
 from keelrl.nn import Policy
 from keelrl.records import Array
-from keelrl.specs import Box, Leaf, leaf_specs
+from keelrl.specs import Box, Leaf, as_spec, leaf_specs, nearest_to_zero
 from keelrl.tree import Tree
 
 Keys = tuple[str | int, ...]
@@ -92,7 +92,7 @@ class FlatPolicy(nn.Module):
     def expected(self, given: Tree, policy: Policy | None = None) -> list[Array]:
         """The outputs, by the policy's own `act` or `step`, or by those of another like it."""
         policy = self.policy if policy is None else policy
-        return tree.leaves(policy.step(*given) if self.is_recurrent else policy.act(given))
+        return tree.leaves(Policy.step(policy, *given) if self.is_recurrent else policy.act(given))
 
     def arguments(self, given: Tree) -> list[Array]:
         """A batch as the exported file takes it."""
@@ -105,7 +105,7 @@ class FlatPolicy(nn.Module):
 
 def _zeros(specs: Tree) -> Tree:
     """A batch of the valid values nearest zero. Exporters take a size of 1 for a constant."""
-    return tree.map_leaves(lambda spec: spec.zeros(3).clip(spec.low, spec.high), specs)
+    return nearest_to_zero(as_spec(specs), 3)
 
 
 def _ports(root: str, structure: Tree) -> Iterator[Port]:

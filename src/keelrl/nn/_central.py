@@ -7,7 +7,7 @@ from keelrl import tree
 from keelrl.nn._encoders import encoded, is_image, make_encoder
 from keelrl.nn._normalizer import Normalizer
 from keelrl.nn._torch import to_tensor
-from keelrl.specs import Box, Spec, leaf_specs
+from keelrl.specs import Box, Spec, leaf_specs, nearest_to_zero
 from keelrl.tree import Tree
 
 
@@ -24,7 +24,7 @@ class CriticView(nn.Module):
             else nn.Identity()
             for leaf in tree.leaves(self._specs)
         )
-        zeros = tree.map_leaves(lambda leaf: leaf.zeros(1).clip(leaf.low, leaf.high), self._specs)
+        zeros = nearest_to_zero(spec, 1)
         example = tree.map_leaves(lambda leaf: to_tensor(leaf, torch.device("cpu")), zeros)
         with torch.no_grad():
             self.width = self(example).shape[1]

@@ -62,7 +62,8 @@ class Critics(nn.Module):
         # Not as a submodule either, since its weights are the policy's.
         vars(self)["_nested"] = head if isinstance(head, NestedHead) else None
 
-        inputs = policy.feature_sizes[1]
+        view = policy._critic_view  # which only the policy's own critic reads
+        inputs = policy.feature_sizes[1] - (0 if view is None else view.width)
         if self._picks_output:
             outputs *= head.width
         else:

@@ -1,7 +1,9 @@
 """Keeps policies to the legal actions."""
 
 import functools
+import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,11 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
+from keelrl._support import located
 from keelrl.specs import DiscreteLeaf, Leaf, Spec, discrete_sizes, leaf_specs
 from keelrl.tree import Tree
+
+_masking: ContextVar[int | None] = ContextVar("masking", default=None)  # the policy's id
 
 
 def or_all(legal: Tensor) -> Tensor:
@@ -24,23 +29,43 @@ def ruled_out(scores: Tensor, legal: Tensor) -> Tensor:
 
 
 def obeying_mask(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a policy's method that gives Q-values, a distribution, or a pair that starts with one."""
+    """For a policy's method that gives Q-values, a distribution, or a pair that starts with one.
+
+    Only the outermost call is masked, so that an override can compute with what `super()` gives.
+    """
+    if hasattr(method, "_obeys_mask"):
+        return method
 
     @functools.wraps(method)
     def masked(policy: Any, obs: Tree, *args: Any, **kwargs: Any) -> Any:
-        result = method(policy, obs, *args, **kwargs)
-        legal = policy.legal_actions(obs)
-        return result if legal is None else _masked(result, legal)
+        if not policy._traits.masked or _masking.get() == id(policy):
+            return method(policy, obs, *args, **kwargs)
+        token = _masking.set(id(policy))
+        try:
+            result = method(policy, obs, *args, **kwargs)
+        finally:
+            _masking.reset(token)
+        return _masked(result, policy._legal(obs), method)
 
+    vars(masked)["_obeys_mask"] = True
     return masked
 
 
-def _masked(result: Any, legal: Tensor) -> Any:
+def _masked(result: Any, legal: Tensor, method: Callable[..., Any]) -> Any:
     if isinstance(result, tuple):
-        return _masked(result[0], legal), *result[1:]
-    if isinstance(result, Tensor):
+        return _masked(result[0], legal, method), *result[1:]
+    if isinstance(result, Tensor) and result.ndim == legal.ndim:
         return ruled_out(result, legal)
-    return result._masked(legal) if hasattr(result, "_masked") else result
+    if hasattr(result, "_masked"):
+        return result._masked(legal)
+    if type(result) is torch.distributions.Categorical:
+        return type(result)(logits=ruled_out(result.logits, legal), validate_args=False)
+    problem = (
+        f"keelrl cannot apply the action mask to the {type(result).__name__} that "
+        f"{method.__qualname__} returns. Apply self.legal_actions(obs) there, or set masked=False."
+    )
+    warnings.warn(located(method, problem), RuntimeWarning, stacklevel=1)
+    return result
 
 
 def made_legal(action: Tree, legal: Tensor, spec: Spec) -> Tree:

@@ -39,7 +39,8 @@ class Recurrent(nn.Module):
         if not isinstance(context, Context) or not context.keys() & {"state", "window"}:
             raise TypeError(
                 "A recurrent network needs the steps before an observation. To act, use "
-                "policy.step. In a loss, pass on batch.obs or batch.next_obs whole."
+                "policy.step. In a loss, pass on batch.obs or batch.next_obs whole. In a loop of "
+                "your own, get batches from algorithm.draw_batch(buffer)."
             )
         if "window" in context:
             return self._replayed(context)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from keelrl import tree
 from keelrl._support import is_ours, unknown_name, whole_number
@@ -32,6 +32,7 @@ from keelrl.nn._policy_file import (
 from keelrl.nn._recurrence import refuse_recurrence
 from keelrl.nn._torch import require_numpy_bridge, to_tensor
 from keelrl.nn._traits import NO_TRAITS, asked_traits
+from keelrl.nn._yielding import NamesYield
 from keelrl.records import Array, Context
 from keelrl.specs import (
     MASK,
@@ -49,7 +50,7 @@ from keelrl.tree import Tree
 _PROBE_BATCH = 3
 
 
-class Policy(nn.Module, ABC):
+class Policy(NamesYield, ABC):
     """Maps batched observations to actions, with its normalization and action scaling inside.
 
     A subclass writes `forward`, and `sample_actions` if it explores. It may call `build_encoder`
@@ -94,8 +95,9 @@ class Policy(nn.Module, ABC):
         super().__init_subclass__(**arguments)
         if "__init__" in vars(cls):
             cls.__init__ = noting_construction(cls.__init__)  # type: ignore[method-assign]
-        for name in vars(cls).keys() & cls._masked_methods:
-            setattr(cls, name, obeying_mask(vars(cls)[name]))
+        for name in cls._masked_methods:  # which may also come from a mixin
+            if (masked := obeying_mask(method := getattr(cls, name))) is not method:
+                setattr(cls, name, masked)
 
     def __init__(
         self,
@@ -127,14 +129,11 @@ class Policy(nn.Module, ABC):
         self._leaf_dtypes = tree.map_leaves(_tensor_dtype, self._leaf_specs)
         self._action_specs = leaf_specs(self.action_spec)
         self._take_traits(masked=masked, recurrent=recurrent, recurrent_size=recurrent_size)
-        named = tree.named_leaves(self._leaf_specs, "")
-        mask_name = tree.branch_name("", MASK) if self._traits.masked else ()
         self.obs_normalizers = ObsNormalizers(
             {
                 str(position): Normalizer(spec.shape, clip_outliers=True)
-                for position, (name, spec) in enumerate(named)
+                for position, spec in enumerate(tree.leaves(self._leaf_specs))
                 if normalize_obs and isinstance(spec, Box) and not is_image(spec)
-                if not name.startswith(mask_name)
             }
         )
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
@@ -172,7 +171,8 @@ class Policy(nn.Module, ABC):
 
         That size is 0 unless the policy is recurrent.
         """
-        return np.zeros((whole_number("num_envs", num_envs, at_least=0), self._state_size), "f4")
+        shape = whole_number("num_envs", num_envs, at_least=0), self._state_size
+        return np.zeros(shape, np.float32)
 
     def step(
         self,
@@ -214,11 +214,7 @@ class Policy(nn.Module, ABC):
 
         It is None unless the policy is `masked`.
         """
-        if not self._traits.masked:
-            return None
-        parts = tree.leaves(raw_obs(obs)[MASK])
-        legal = torch.cat([part != 0 for part in parts], -1)
-        return legal[..., -1, :] if self._mask_frames else legal
+        return self._legal(obs)
 
     def explore(self, obs: Tree, rng: np.random.Generator) -> tuple[Any, Array]:
         """Sample actions for observations that are known to fit the spec.
@@ -354,6 +350,8 @@ class Policy(nn.Module, ABC):
         if given["masked"] and self._mask_frames is None:
             raise ValueError(missing_mask(self.obs_spec, self.action_spec))
         chosen = {name: value for name, value in given.items() if value is not None}
+        if "masked" in chosen:
+            chosen["fetches_mask"] = chosen["masked"]
         traits = replace(asked_traits.get(), **chosen)
         if traits.recurrent not in (None, *CELLS):
             raise ValueError(unknown_name("recurrent", str(traits.recurrent), CELLS))
@@ -371,19 +369,32 @@ class Policy(nn.Module, ABC):
             features, state = self.encoder.step(self.obs_normalizers(obs), state)
             seen = Context(obs=obs, features=features)
         action, raw_action = (self(seen), None) if rng is None else self.sample_actions(seen, rng)
-        return self._made_legal(action, obs), raw_action, state
+        return *self._made_legal(action, raw_action, obs), state
 
-    def _made_legal(self, action: Tree, obs: Tree) -> Tree:
+    def _legal(self, obs: Tree) -> Tensor | None:
+        if not self._traits.masked:
+            return None
+        parts = tree.leaves(raw_obs(obs)[MASK])
+        legal = torch.cat([part != 0 for part in parts], -1)
+        return legal[..., -1, :] if self._mask_frames else legal
+
+    def _made_legal(self, action: Tree, raw_action: Any, obs: Tree) -> tuple[Tree, Any]:
         """A user's own way of choosing may know nothing of masks."""
-        legal = None if is_ours(type(self)) else self.legal_actions(obs)
-        return action if legal is None else made_legal(action, legal, self.action_spec)
+        legal = None if is_ours(type(self)) else self._legal(obs)
+        if legal is None:
+            return action, raw_action
+        corrected = made_legal(action, legal, self.action_spec)
+        if raw_action is not None and hasattr(self, "head"):
+            change = self.to_raw_action(corrected) - self.to_raw_action(action)
+            raw_action = raw_action + change if change.shape == raw_action.shape else raw_action
+        return corrected, raw_action
 
     def _explore_legally(self, obs: Tree, rng: np.random.Generator) -> tuple[Any, Array]:
-        action, raw_action = self.explore(obs, rng)
-        if self._traits.masked and not is_ours(type(self)):
-            action = tree.map_leaves(lambda leaf: to_tensor(leaf, self.device), action)
-            action = self._to_host(self._made_legal(action, self.to_tensors(obs)))
-        return action, raw_action
+        drawn = self.explore(obs, rng)
+        if not self._traits.masked or is_ours(type(self)):
+            return drawn
+        action, raw_action = tree.map_leaves(lambda x: to_tensor(x, self.device), tuple(drawn))
+        return self._to_arrays(*self._made_legal(action, raw_action, self.to_tensors(obs)))
 
     def _refuse_if_recurrent(self) -> None:
         if self._traits.recurrent and self._state_size:

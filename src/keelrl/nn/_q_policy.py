@@ -107,7 +107,7 @@ class QPolicy(Policy):
     def sample_actions(self, obs: Tree, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         best, count = self.q_values(obs).argmax(-1), self.head.width
         explores = noise_like(best, rng, "random") < self._epsilon.tensor
-        if (legal := self.legal_actions(obs)) is None:
+        if (legal := self._legal(obs)) is None:
             at_random = (noise_like(best, rng, "random") * count).long().clamp(max=count - 1)
         else:
             at_random = ruled_out(noise_like(legal.float(), rng, "random"), legal).argmax(-1)

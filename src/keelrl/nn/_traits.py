@@ -15,7 +15,10 @@ from keelrl.specs import Spec, from_json
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
+    """`fetches_mask`: it was asked to be masked, so its environment's mask may lie in `info`."""
+
     masked: bool = False
+    fetches_mask: bool = False
     recurrent: str | None = None
     recurrent_size: int = 64
     critic_obs_spec: Spec | None = None

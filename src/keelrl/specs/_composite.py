@@ -174,3 +174,10 @@ def nbytes_of(spec: Spec) -> int:
 def _is_named_part(part: object) -> bool:
     """Gymnasium's Dict also takes a list of (key, space) pairs."""
     return isinstance(part, (tuple, list)) and len(part) == 2 and isinstance(part[0], str)
+
+
+def nearest_to_zero(spec: Spec, batch: int | Shape = ()) -> Tree:
+    """Valid values, for where some are needed and none is known."""
+    return map_leaves(
+        lambda leaf: np.array(leaf.zeros(batch).clip(leaf.low, leaf.high)), leaf_specs(spec)
+    )

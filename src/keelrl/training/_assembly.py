@@ -4,13 +4,15 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from keelrl._random import derive_seed
 from keelrl._storage import State
+from keelrl._support import capability
 from keelrl.algorithms import OffPolicyConfig
-from keelrl.envs import Env, EnvSource, replays_by_default
+from keelrl.envs import Env, EnvSource, Replays, replays_by_default
 from keelrl.nn import (
     Network,
     OwnGenerators,
@@ -51,8 +53,8 @@ def assembled(
             "eval_every needs environments of its own, but a live one was given. "
             "Give an id or a factory."
         )
-    source = source.adapted(masked=bool(plan.config.masked))
-    is_central, replays = getattr(plan.config, "central_critic", False), _replays(plan)
+    source = source.adapted(masked=bool(capability(plan.config, "masked")))
+    is_central, replays = capability(plan.config, "central_critic"), _replays(plan)
     for_training = source.adapted(state=is_central, replayable=replays)
     require_room_for_envs(plan, source, device)
     # Only code of the user's draws from torch's generators while it trains.
@@ -64,8 +66,9 @@ def assembled(
                 environments(plan, for_training, required_num_envs, checkpoint)
             )
             stack.enter_context(using_threads(run.threads or suitable_threads(envs.obs_spec)))
+            if callable(replays):
+                replays = replays(envs.obs_spec, envs.action_spec)
             if run.exact_resume is None:
-                replays = replays or replays_by_default(envs.obs_spec, envs.action_spec)
                 plan = replace(plan, run=replace(run, exact_resume=replays))
             learner = _learner(plan, source, envs, network, stack, resumes=bool(checkpoint))
             runner = Runner(learner, envs, source, generators)
@@ -73,11 +76,13 @@ def assembled(
         yield runner
 
 
-def _replays(plan: Plan) -> bool | None:
-    """`exact_resume`, or None if that depends on the environment's spaces."""
+def _replays(plan: Plan) -> Replays:
+    """`exact_resume`, or what tells it from the environment's specs."""
     if plan.run.exact_resume is not None:
         return plan.run.exact_resume
-    return True if plan.config.recurrent or getattr(plan.config, "hindsight", None) else None
+    if capability(plan.config, "recurrent") or capability(plan.config, "hindsight"):
+        return True
+    return partial(replays_by_default, is_masked=capability(plan.config, "masked") is not False)
 
 
 def _learner(
@@ -110,10 +115,10 @@ def _hindsight(
     plan: Plan, source: EnvSource, envs: Environments, obs_spec: Spec
 ) -> AbstractContextManager[Hindsight | None]:
     config, run = plan.config, plan.run
-    if not isinstance(config, OffPolicyConfig) or config.hindsight is None:
+    if not isinstance(config, OffPolicyConfig) or not capability(config, "hindsight"):
         return nullcontext()
     return hindsight_for(
-        config.hindsight,
+        str(config.hindsight),
         config.hindsight_share,
         source,
         obs_spec,

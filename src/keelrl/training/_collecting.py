@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from keelrl._storage import State
+from keelrl._support import capability
 from keelrl.algorithms import OffPolicyConfig
 from keelrl.collector import LIVES, AgentCollector, Collector
 from keelrl.distributed import ActorPool, RayAgentCollector, RayCollector, connected
@@ -146,7 +147,7 @@ def _collector_options(plan: Plan, env: Env) -> dict[str, Any]:
     options = {"clip_reward": run.clip_reward, "capture": config.capture}
     if env.agents is None:
         for_several = {
-            "central_critic, which mappo has,": getattr(config, "central_critic", False),
+            "central_critic, which mappo has,": capability(config, "central_critic"),
             "agent_groups": run.agent_groups,
             "opponent_pool": run.opponent_pool,
             "eval_opponent": run.eval_opponent,

@@ -96,7 +96,7 @@ def evaluate(
     Args:
         policy: A policy; the folder of a run to load one from; or a function that takes a batch of
             observations, as arrays of shape `[batch, ...]`, and returns a batch of actions. For
-            several agents it may also be a dict with a policy, a function or "random" for each.
+            several agents it may also be a dict with one of those, or "random", for each.
         env: Anything that `make_env` takes. An id gives Gymnasium's own environment, and never the
             compiled one. The default is the run's environment.
         episodes: How many to play. Up to 16 are played side by side.
@@ -141,7 +141,14 @@ def player_and_env(
         )
     if env is None:
         raise ValueError("There is no environment to play in: a policy has none. Give one as env=.")
-    if isinstance(opponent, (str, os.PathLike)) and opponent != RANDOM:
-        opponent = load_policy(opponent, device=loading.get("device", "cpu"))
+    policy, opponent = (_opened(each, loading["device"]) for each in (policy, opponent))
     player = Player(policy, sample=sample, opponent=opponent)
     return player, player.adapted(EnvSource.of(env))
+
+
+def _opened(players: Any, device: str | torch.device) -> Any:
+    """With policies in place of the folders of runs."""
+    if isinstance(players, Mapping):
+        return {agent: _opened(player, device) for agent, player in players.items()}
+    is_folder = isinstance(players, (str, os.PathLike)) and players != RANDOM
+    return load_policy(players, device=device) if is_folder else players

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 
 from keelrl import tree
-from keelrl._support import gigabytes, memory_limit
+from keelrl._support import capability, gigabytes, memory_limit
 from keelrl.algorithms import BatchConfig, CQLConfig, OffPolicyConfig, OnPolicyConfig, TQCConfig
 from keelrl.envs import EnvSource
 from keelrl.nn import Network, is_image
@@ -160,7 +160,7 @@ def _of_learning(plan: Plan, envs: Environments, network: Network | None) -> Ite
 def _of_recurrence(plan: Plan, envs: Environments) -> Iterator[_Need]:
     """Of one cell with three gates, which is the least that any recurrent policy has."""
     config, width = plan.config, plan.config.recurrent_size
-    if not config.recurrent:
+    if not capability(config, "recurrent"):
         return
     purpose = f"a memory of width {width:,}"
     yield _Need(_TRAINED_WEIGHT * 3 * width**2, purpose, "recurrent_size", is_on_device=True)
@@ -199,8 +199,10 @@ def _weights(
     real = dict(zip(_STAND_INS, wide, strict=False))
     small = dict.fromkeys(wide, 1) | {width: stand_in for stand_in, width in real.items()}
     shrunk: Any = {name: tuple(small.get(w, w) for w in each) for name, each in widths.items()}
+    if capability(plan.config, "recurrent"):  # which is counted apart
+        shrunk["recurrent"] = None
     try:
-        config = replace(plan.config, **shrunk, recurrent=None)
+        config = replace(plan.config, **shrunk)
         network = copy.deepcopy(network)
         miniature = plan.algorithm.kind(envs.obs_spec, envs.action_spec, config, network=network)
     except Exception:  # a user's class may insist on its widths, and a fault will show again

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from keelrl._support import capability
 from keelrl.collector import Masks
 from keelrl.datasets import Dataset, DatasetError
 from keelrl.nn import missing_mask
@@ -18,7 +19,7 @@ def with_masked_settled(
     plan: Plan, obs_spec: Spec, action_spec: Spec, dataset: Dataset | None
 ) -> Plan:
     """The plan, with `masked` false if a dataset shows that the masks were never obeyed."""
-    asked, parts = plan.config.masked, leaf_specs(obs_spec)
+    asked, parts = capability(plan.config, "masked"), leaf_specs(obs_spec)
     fits = mask_frames(obs_spec, action_spec) is not None
     if asked is None and not fits and isinstance(parts, dict) and MASK in parts:
         _warn(f"The action mask is not used. {missing_mask(obs_spec, action_spec)}")
@@ -34,7 +35,7 @@ def with_masked_settled(
 def warn_of_an_unused_mask(plan: Plan, env: Any) -> None:
     """After a reset of `env`. A user who has set `masked` either way needs no telling."""
     if (
-        plan.config.masked is None
+        capability(plan.config, "masked") is None
         and discrete_sizes(env.action_spec)
         and (where := env._offered_mask())
     ):

@@ -21,6 +21,9 @@ from keelrl.training._algorithm_source import AlgorithmSource
 # A config's field cannot have the name of an argument of `train`, a flag, or a key of config.toml.
 ABOUT_THE_RUN = "format", "algorithm", "own_algorithm", "env", "own_network", "unset"
 _RESERVED = {*ABOUT_THE_RUN, "out", "config", "network", "progress", "json", "help"}
+# A user's config may have had one of these before the run's did, and then keeps it.
+_LATER = {"exact_resume", "agent_groups", "share_policies", "eval_opponent"}
+_LATER |= {"opponent_pool", "opponent_every"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +138,8 @@ def make_plan(
         if declared.default is MISSING and name not in values:
             flag = name.replace("_", "-")
             raise ValueError(f"{name} has no default. Give it as {name}=, or with --{flag}.")
-    run = {name: values.pop(name) for name in settings_of(run_type) if name in values}
+    names = settings_of(run_type).keys() - settings_of(source.kind.Config).keys()
+    run = {name: values.pop(name) for name in names & values.keys()}
     plan = Plan(
         algorithm=source,
         env=env,
@@ -163,7 +167,7 @@ def make_plan(
 
 def declared_settings(algorithm: AlgorithmSource) -> dict[str, Setting]:
     config = algorithm.kind.Config
-    if taken := sorted(settings_of(config).keys() & {*settings_of(RunConfig), *_RESERVED}):
+    if taken := sorted(settings_of(config).keys() & {*settings_of(RunConfig), *_RESERVED} - _LATER):
         problem = f"{config.__name__}.{taken[0]} has the name of one of the run's own settings."
         raise TypeError(located(config, f"{problem} Rename it, or set the run's in a config file."))
     return settings_of(_run_config_type(algorithm)) | settings_of(config)

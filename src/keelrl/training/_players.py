@@ -1,5 +1,6 @@
 """Who chooses the actions in an evaluation, a recording or a video."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from keelrl.collector import Masks, sides_of
 from keelrl.envs import Env, EnvSource, frozen_statistics
 from keelrl.nn import AgentPolicies, Policy, Preprocessing, misfit, require_fit, usual_modes
 from keelrl.records import Array, Step
-from keelrl.specs import Spec, leaf_specs, mask_frames
+from keelrl.specs import Spec, mask_frames, nearest_to_zero
 from keelrl.training._agents.groups import Groups, groups_of
 from keelrl.tree import Tree
 
@@ -40,11 +41,12 @@ class Player:
             policy._preprocessing if isinstance(policy, Policy) else Preprocessing()
         )
         self.groups: Groups = {}
+        self._is_blind = False  # whether a random player has yet to be checked for a missed mask
 
     def adapted(self, source: EnvSource) -> EnvSource:
         """With the mask in its observations, if a policy was trained so."""
         policies = [*policies_of(self._policy), *policies_of(self._opponent)]
-        return source.adapted(masked=any(policy._traits.masked for policy in policies))
+        return source.adapted(masked=any(policy._traits.fetches_mask for policy in policies))
 
     def obs_spec_in(self, source: EnvSource) -> Spec:
         if isinstance(self._policy, Policy):
@@ -63,7 +65,7 @@ class Player:
                 require_fit(self._policy, env.obs_spec, env.action_spec)
             self._seat = _Seat(self._policy, env.obs_spec, env.action_spec, env, self._sample)
         else:
-            self._take_seats(env, env.agents)
+            self.take_seats(env)
         needs = isinstance(self._policy, Policy) and env.agents is None
         with frozen_statistics(env, self.preprocessing.statistics, are_needed=needs):
             yield
@@ -73,6 +75,14 @@ class Player:
         if env.agents is None:
             self._seat.state[starts] = 0
             return self._seat.act(obs, slice(None), rng)
+        if self._is_blind and (where := env._offered_mask()):
+            warnings.warn(
+                f"The random player does not see the action mask in {where}, so it may move "
+                "illegally. Train with masked=True, or play in make_env(..., masked=True).",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        self._is_blind = False
         self._side[starts] = (self._side[starts] + 1) % len(self._sides)
         actions = tree.copy(self._filler)
         for column, (agent, seats) in enumerate(zip(env.agents, self._seats, strict=True)):
@@ -99,8 +109,9 @@ class Player:
         """The agents that it plays in that environment's game, as booleans."""
         return self._sides[self._side[index]] if self.groups else None
 
-    def _take_seats(self, env: Env, agents: tuple[str, ...]) -> None:
-        specs = agent_specs(env)
+    def take_seats(self, env: Any) -> None:
+        """In a game of several agents. It refuses players that do not fit theirs."""
+        agents, specs = env.agents, agent_specs(env)
         self.groups = groups_of(specs, (), share=True)
         if isinstance(self._policy, AgentPolicies):
             groups = self._policy.groups.items()
@@ -117,9 +128,8 @@ class Player:
                 raise ValueError("An opponent needs a game of two agents or more. Leave it out.")
             self._sides = sides_of(list(self.groups.values()), agents)
         self._side = np.arange(env.num_envs) - 1
-        self._filler = tree.map_leaves(
-            lambda x: x.zeros(env.num_envs).clip(x.low, x.high), leaf_specs(env.action_spec)
-        )
+        self._filler = nearest_to_zero(env.action_spec, env.num_envs)
+        self._is_blind = any(seat.is_blind for seats in self._seats for seat in seats)
 
 
 class _Seat:
@@ -131,6 +141,7 @@ class _Seat:
         self.state = np.zeros((env.num_envs, size), np.float32)
         has_mask = mask_frames(obs_spec, action_spec) is not None
         self._masks = Masks(obs_spec, action_spec) if has_mask else None
+        self.is_blind = not (has_mask or callable(who))
 
     def act(self, obs: Tree, rows: Any, rng: np.random.Generator) -> Tree:
         who, count = self._who, len(tree.leaves(obs)[0])
@@ -138,8 +149,8 @@ class _Seat:
             with usual_modes():
                 if not self.state.size:
                     return who.act(obs, deterministic=not self._sample, rng=rng)
-                actions, self.state[rows] = who.step(
-                    obs, self.state[rows], deterministic=not self._sample, rng=rng
+                actions, self.state[rows] = Policy.step(
+                    who, obs, self.state[rows], deterministic=not self._sample, rng=rng
                 )
                 return actions
         if callable(who):
@@ -172,22 +183,22 @@ def agent_specs(env: Any) -> dict[str, tuple[Spec, Spec]]:
 def policies_of(team: Any) -> list[Policy]:
     if isinstance(team, AgentPolicies):
         return list(team.policies)
-    members = team.values() if isinstance(team, Mapping) else [team]
-    return [member for member in members if isinstance(member, Policy)]
+    if isinstance(team, Mapping):
+        return [policy for member in team.values() for policy in policies_of(member)]
+    return [team] if isinstance(team, Policy) else []
 
 
 def _seat_of(
-    team: Any, agent: str, obs_spec: Spec, action_spec: Spec, env: Env, sample: bool
+    who: Any, agent: str, obs_spec: Spec, action_spec: Spec, env: Env, sample: bool
 ) -> _Seat:
-    who = team
-    if isinstance(team, (AgentPolicies, Mapping)):
-        by_name = {str(name): team[name] for name in team}
+    if isinstance(who, (AgentPolicies, Mapping)):
+        by_name = {str(name): who[name] for name in who}
         if agent not in by_name:
             raise ValueError(
                 f"The game has an agent {agent!r}, but there are only policies for "
                 f"{listed(list(by_name))}. To play all agents by one policy, give that one alone."
             )
-        who = by_name[agent]
+        return _seat_of(by_name[agent], agent, obs_spec, action_spec, env, sample)
     if isinstance(who, Policy):
         if problem := misfit((who.obs_spec, who.action_spec), (obs_spec, action_spec)):
             raise ValueError(f"{agent}: {problem} Use the environment that it was made for.")

@@ -30,7 +30,7 @@ from keelrl.training._evaluation import evaluate
 from keelrl.training._learners import Learner
 from keelrl.training._loops import Progress
 from keelrl.training._metrics import MetricsLog
-from keelrl.training._players import RANDOM
+from keelrl.training._players import RANDOM, Player
 from keelrl.training._policy_file import load_policy
 from keelrl.training._signals import deferred_signals
 from keelrl.training._warm_up import warm_up
@@ -101,8 +101,9 @@ class Runner:
         self._is_training = False  # it stays true after an error, when nothing may be saved
         self._read_statistics()
         self._opponent: Any = self.plan.run.eval_opponent
-        if self._opponent not in (None, RANDOM):  # now, so that a wrong path shows at once
+        if self._opponent not in (None, RANDOM):  # now, so that a wrong run shows at once
             self._opponent = load_policy(self._opponent, device=self._policy.device)
+            Player(self._policy, sample=False, opponent=self._opponent).take_seats(envs.env)
 
     def restore(self, state: State, specs: tuple[Spec, Spec] | None) -> None:
         """Go on from a checkpoint, which was trained on `specs` if those are known."""

@@ -14,6 +14,7 @@ from keelrl._capture import MODES, refuse
 from keelrl._random import derive_seed
 from keelrl._support import (
     Settings,
+    capability,
     fraction,
     is_ours,
     located,
@@ -271,14 +272,15 @@ class Algorithm:
         return f"{type(self).__name__}({self.obs_spec}, {self.action_spec}, {self.config})"
 
     def _traits_to_ask(self) -> Traits:
-        config = self.config
-        if config.masked and mask_frames(self.obs_spec, self.action_spec) is None:
+        masked, recurrent = (capability(self.config, name) for name in ("masked", "recurrent"))
+        if masked and mask_frames(self.obs_spec, self.action_spec) is None:
             raise ValueError(missing_mask(self.obs_spec, self.action_spec))
         return replace(
             asked_traits.get(),
-            masked=config.masked is not False,
-            recurrent=config.recurrent,
-            recurrent_size=config.recurrent_size,
+            masked=masked is not False,
+            fetches_mask=bool(masked),
+            recurrent=recurrent or None,
+            recurrent_size=self.config.recurrent_size if recurrent else Traits.recurrent_size,
         )
 
     def _after_step(self) -> None:
@@ -348,7 +350,10 @@ class Algorithm:
         if self._updater.network is not None and not policy._has_own_network:
             problem = "A network was given, but the policy that build made does not use it."
             raise ValueError(located(self.build, f"{problem} Make it with self.make_policy."))
-        if self.config.recurrent and (not policy._state_size or has_own_explore(policy)):
+        if asked_traits.get().critic_obs_spec and policy._critic_view is None:
+            problem = f"central_critic is set, but a {type(policy).__name__} has no critic."
+            raise ValueError(f"{problem} Use an ActorCritic, or leave central_critic out.")
+        if asked_traits.get().recurrent and (not policy._state_size or has_own_explore(policy)):
             problem = (
                 f"recurrent is set, but a {type(policy).__name__} cannot have a memory. It needs "
                 "the encoder from build_encoder, and sample_actions in place of its own explore."

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keelrl import tree
 from keelrl._random import derive_seed
-from keelrl._support import located, setting
+from keelrl._support import capability, located, setting
 from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
 from keelrl.nn import Policy, QPolicy, SquashedActor, to_tensor
 from keelrl.records import Batch
@@ -122,7 +122,8 @@ class OffPolicyAlgorithm(BatchAlgorithm):
             mmap_dir=config.mmap_dir,
             seed=derive_seed(self._updater.seed, "buffer"),
         )
-        buffer._awaits_hindsight = config.hindsight is not None  # which the trainer then gives it
+        # The trainer then gives it the environment's functions.
+        buffer._awaits_hindsight = bool(capability(config, "hindsight"))
         return buffer
 
     def default_policy(self) -> Policy:

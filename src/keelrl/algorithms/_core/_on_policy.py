@@ -70,7 +70,7 @@ class OnPolicyAlgorithm(Algorithm):
             raise TypeError("update takes a rollout, as from Collector.collect.")
         updater = self._updater
         updater.anneal(progress)
-        if rollout.context or self.policy._traits.recurrent:
+        if getattr(rollout, "context", None) or self.policy._traits.recurrent:
             rollout = _in_context(rollout, self.policy, updater.count)
         updater.unseen_obs = rollout.obs
         with updater.watching():
@@ -185,7 +185,7 @@ class OnPolicyAlgorithm(Algorithm):
 
 
 def _in_context(rollout: Rollout, policy: Policy, updates: int) -> Rollout:
-    obs, next_obs = rollout.context.copy(), rollout.next_context
+    obs, next_obs = (dict(getattr(rollout, name, {})) for name in ("context", "next_context"))
     if policy._state_size:
         if "state" not in obs:
             raise ValueError("The rollout holds no recurrent state. Collect it with this policy.")

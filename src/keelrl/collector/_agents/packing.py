@@ -6,7 +6,7 @@ import numpy as np
 
 from keelrl import tree
 from keelrl.collector._agents.stream import Moves, joined
-from keelrl.records import Rollout
+from keelrl.records import Rollout, RolloutInContext
 
 
 class Packer:
@@ -45,7 +45,7 @@ class Packer:
         slot, serial = packed.pop("slot"), packed.pop("serial")
         is_cut = (slot[1:] != slot[:-1]) | (serial[1:] != serial[:-1] + 1)
         packed["truncated"][:-1] |= is_cut & ~packed["terminated"][:-1]
-        return Rollout(**packed)
+        return as_rollout(packed)
 
     def state_dict(self) -> dict[str, Any]:
         leaves = tree.leaves(joined(self._waiting)) if self._waiting else self._saved
@@ -57,5 +57,6 @@ class Packer:
 
 
 def as_rollout(moves: Moves) -> Rollout:
-    """With flat arrays, as replay takes them beside their slots."""
-    return Rollout(**{name: x for name, x in moves.items() if name not in ("slot", "serial")})
+    return RolloutInContext(
+        **{name: x for name, x in moves.items() if name not in ("slot", "serial")}
+    )

@@ -1,5 +1,6 @@
 """The slots of one group of agents: their actions, and their open transitions."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from keelrl.collector._guard import OutlierGuard
 from keelrl.collector._masks import Masks
 from keelrl.nn import Policy
 from keelrl.records import Array, Step
-from keelrl.specs import Spec, leaf_specs
+from keelrl.specs import nearest_to_zero
 from keelrl.tree import Tree
 
 # A flat `Rollout`'s fields, with each row's "slot", and a "serial" that counts that slot's moves.
@@ -46,13 +47,14 @@ class GroupStream:
         if replace_outliers:
             self.guard = OutlierGuard(policy.obs_spec, slots, screens_reward=not clip_reward)
 
-        self._obs = _filler(policy.obs_spec, slots)
+        self._obs = nearest_to_zero(policy.obs_spec, slots)
         self._state = Policy.initial_state(policy, slots)
         self._is_open, self._serial = np.zeros(slots, np.bool_), np.zeros(slots, np.int64)
+        self._has_ended, self._has_warned = np.zeros(slots, np.bool_), False
         raw_action = raw_action_like(policy, tree.take(self._obs, slice(1)))
         self._open: Moves = {
             "obs": tree.copy(self._obs),
-            "action": _filler(policy.action_spec, slots),
+            "action": nearest_to_zero(policy.action_spec, slots),
             "raw_action": np.zeros((slots, *raw_action.shape[1:]), raw_action.dtype),
             "reward": np.zeros(slots, np.float32),
             "context": {"state": self._state.copy()} if self._state.size else {},
@@ -101,6 +103,8 @@ class GroupStream:
         self._open["reward"] += own.reward
 
         ended = own.terminated | own.truncated
+        self._warn_of_late_pay(own.reward)
+        self._has_ended = (self._has_ended | ended) & ~(is_over | self._flat(outcome["acts"]))
         rows = np.flatnonzero(self._is_open & (ended | self._flat(outcome["acts"])))
         moves: Moves = tree.take(self._open, rows) | {
             "terminated": own.terminated[rows],
@@ -171,9 +175,21 @@ class GroupStream:
             self.guard.start(tree.take(self._obs, rows), tree.take(step.final_obs, rows))
         self.guard.screen(step)
 
+    def _warn_of_late_pay(self, reward: Array) -> None:
+        if not self._has_warned and len(slots := np.flatnonzero(self._has_ended & (reward != 0))):
+            self._has_warned = True
+            warnings.warn(
+                f"{self._agents[slots[0] % len(self._agents)]} was paid after its episode had "
+                "ended. That counts in its return, but it cannot learn from it. Keep the agent in "
+                "the game until it has been paid, even if its actions do nothing.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
     def _forget(self, slots: Any) -> None:
         """The gap in `serial` tells that the next move does not follow the last."""
         self._is_open[slots], self._state[slots] = False, 0
+        self._has_ended[slots] = False
         self._serial[slots] += 1
 
     def _flat(self, by_agent: Array) -> Array:
@@ -190,10 +206,6 @@ def critic_view(joint: Tree) -> Tree:
 
 def _by_slot(*by_agent: Array) -> Array:
     return np.stack(by_agent, 1).reshape(len(by_agent) * len(by_agent[0]), *by_agent[0].shape[1:])
-
-
-def _filler(spec: Spec, count: int) -> Tree:
-    return tree.map_leaves(lambda x: x.zeros(count).clip(x.low, x.high), leaf_specs(spec))
 
 
 def joined(parts: Sequence[Moves]) -> Moves:

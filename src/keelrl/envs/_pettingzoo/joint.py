@@ -29,7 +29,16 @@ from keelrl.envs._masking import IN_INFO, IN_METHOD, OBSERVATION, OFFER_A_MASK, 
 from keelrl.envs._pettingzoo.agents import Agent, agents_of, mask_source
 from keelrl.envs._tensors import copied, to_numpy
 from keelrl.errors import EnvError
-from keelrl.specs import MASK, Box, Composite, Spec, as_spec, leaf_specs, mask_frames
+from keelrl.specs import (
+    MASK,
+    Box,
+    Composite,
+    Spec,
+    as_spec,
+    leaf_specs,
+    mask_frames,
+    nearest_to_zero,
+)
 from keelrl.tree import Tree
 
 _SEEDS = 2**31  # which any library takes
@@ -298,13 +307,12 @@ def _mask_in(info: Any) -> Any:
 
 
 def _filler(spec: Spec) -> Tree:
-    """The value of the spec that is nearest to zero."""
-
-    def nearest(leaf: Any) -> Any:
-        value = np.array(np.clip(leaf.zeros(), leaf.low, leaf.high), leaf.dtype)
-        return value if isinstance(leaf, Box) else value[()]
-
-    return tree.map_leaves(nearest, leaf_specs(spec))
+    """With scalars for discrete values, as games give them."""
+    return tree.map_leaves(
+        lambda leaf, value: value if isinstance(leaf, Box) else value[()],
+        leaf_specs(spec),
+        nearest_to_zero(spec),
+    )
 
 
 def _box_like(value: Any) -> Box:

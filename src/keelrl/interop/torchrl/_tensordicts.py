@@ -1,5 +1,6 @@
 """Converts rollouts and batches to and from TorchRL's key layout."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from keelrl._support import unknown_name
-from keelrl.records import Array, Batch, Rollout
+from keelrl.records import Array, Batch, Context, Rollout
 from keelrl.specs import Discrete, MultiDiscrete, Spec, as_spec, leaf_specs
 from keelrl.tree import Tree
 
@@ -18,7 +19,8 @@ def to_tensordict(record: Rollout | Batch) -> Any:
     An observation that is one array is `"observation"`, a dict's entries are keys of their own,
     and a tuple's parts are `"0"`, `"1"` and so on. Rewards and flags are under `"next"`, with a
     last axis of 1. A batch also gets `"steps_to_next_obs"`, which TorchRL's n-step targets read,
-    and `"discount"`, `"priority_weight"`, `"index"` and its extras.
+    and `"discount"`, `"priority_weight"`, `"index"` and its extras. Of a recurrent policy, neither
+    the states nor the earlier steps are copied.
 
     Args:
         record: A rollout of shape `[time, env]`, or a batch from a buffer or a dataset.
@@ -36,6 +38,8 @@ def to_tensordict(record: Rollout | Batch) -> Any:
         return data.permute(1, 0).contiguous().refine_names(None, "time")
     if not isinstance(record, Batch):
         raise TypeError(f"Expected a Rollout or a Batch, but got a {type(record).__name__}.")
+    if isinstance(record.obs, Context):
+        record = replace(record, obs=record.obs.obs, next_obs=record.next_obs.obs)
     shape = tuple(record.reward.shape)
     data = _transitions(record, np.zeros(shape, np.bool_), shape)
     data["steps_to_next_obs"] = _tensor(record.steps).unsqueeze(-1)

@@ -1,5 +1,6 @@
 """The algorithms of all groups, which the runner saves and restores as it does one."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ class AgentAlgorithms:
     def __init__(self, groups: Groups, algorithms: list[Any], config: Any) -> None:
         self._algorithms, self._config = algorithms, config
         self._policy = AgentPolicies(groups, [algorithm.policy for algorithm in algorithms])
+        self._given = [algorithm.config for algorithm in algorithms]
         self.learn = algorithms[0].learn
 
     def __getitem__(self, agent: object) -> Any:
@@ -36,6 +38,17 @@ class AgentAlgorithms:
 
     @property
     def config(self) -> Any:
+        """Takes up an edit that all the algorithms have had, and undoes one that only some have."""
+        if any(each.config is not given for each, given in zip(self, self._given, strict=True)):
+            first, *others = (replace(each.config, masked=self._config.masked) for each in self)
+            if is_partial := any(other != first for other in others):
+                warnings.warn(
+                    "All groups have the same settings, so the change to one's config is undone. "
+                    "Set trainer.algorithm.config instead.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            self.config = self._config if is_partial else first
         return self._config
 
     @config.setter
@@ -43,6 +56,7 @@ class AgentAlgorithms:
         self._config = config
         for algorithm in self:  # of which only some may have masks
             algorithm.config = replace(config, masked=algorithm.config.masked)
+        self._given = [algorithm.config for algorithm in self]
 
     @property
     def updates(self) -> int:

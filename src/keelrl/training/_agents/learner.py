@@ -8,6 +8,7 @@ from typing import Any
 
 from keelrl._random import derive_seed
 from keelrl._storage import State
+from keelrl._support import capability
 from keelrl.collector import Lineup, Masks, Moves, MoveSource, Packer, as_rollout, critic_view
 from keelrl.nn import Policy, Traits, asking_for
 from keelrl.specs import Spec, as_spec, leaf_specs, mask_frames
@@ -59,7 +60,7 @@ class AgentsLearner(Learner):
         self._agents: tuple[str, ...] = envs.env.agents or ()
         specs = agent_specs(envs.env)
         self._groups: Groups = groups_of(specs, run.agent_groups, share=run.share_policies)
-        is_central = getattr(plan.config, "central_critic", False)
+        is_central = capability(plan.config, "central_critic")
         critic_obs_spec = as_spec(critic_view(leaf_specs(envs.obs_spec))) if is_central else None
 
         self._members: dict[str, Any] = {}
