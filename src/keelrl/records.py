@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -141,15 +141,17 @@ class Batch:
         torch = import_module("torch")  # only here, so that replay itself works without it
         name = str(device)
 
-        def move(leaf: Any) -> Any:
-            is_array = isinstance(leaf, np.ndarray)
-            tensor = torch.from_numpy(leaf) if is_array else leaf
-            if is_array and name == "cpu":
-                return tensor
+        def move(value: Tree) -> Tree:
+            is_array = isinstance(value, np.ndarray)
+            if is_array and name == "cpu":  # the usual case, in which every call counts
+                return torch.from_numpy(value)
+            if isinstance(value, (dict, tuple)):
+                return map_leaves(move, value)
+            tensor = torch.from_numpy(value) if is_array else value
             is_too_wide = tensor.dtype == torch.float64 and name.startswith("mps")
             return (tensor.float() if is_too_wide else tensor).to(device)
 
-        return Batch(**{f.name: map_leaves(move, getattr(self, f.name)) for f in fields(self)})
+        return Batch(**{each: move(getattr(self, each)) for each in self.__dataclass_fields__})
 
 
 @dataclass(slots=True, kw_only=True, eq=False)

@@ -19,12 +19,14 @@ from keelrl.specs import leaf_specs
 from keelrl.tree import Tree
 
 MOST_STEPS = 100_000  # of one episode; this bounds the memory, and the time that a load takes
+_STEPS_A_CHECKED_OBS = 16
 
 
 class EpisodeLog(Adapter):
-    """Notes what decided the current episode, and a checksum of all that it has shown.
+    """Notes what decided the current episode, and a checksum of its rewards and some observations.
 
-    The last observation alone would be too weak a check, since it may be one of a few integers.
+    The last observation alone would be too weak a check, since it may be one of a few integers, and
+    a checksum of them all would cost as much as a simple step.
     """
 
     def __init__(self, env: Any) -> None:
@@ -36,6 +38,7 @@ class EpisodeLog(Adapter):
         self._start: dict[str, Any] = {}
         self._actions: list[Tree] = []
         self._steps = self._checksum = 0
+        self._latest: Any = None  # the last step's results
 
     def reset(self, **arguments: Any) -> Any:
         seed = arguments.get("seed")
@@ -45,7 +48,7 @@ class EpisodeLog(Adapter):
             # Replayed from these, the wrappers show the same observations, and end as they were.
             "statistics": _normalizers.read(self.env) if self._has_statistics else [],
         }
-        self._actions, self._steps = [], 0
+        self._actions, self._steps, self._latest = [], 0, None
         result = self.env.reset(**arguments)
         if isinstance(result, tuple) and result:  # the batch refuses anything else
             self._checksum = _checksum(result[0], 0)
@@ -59,7 +62,9 @@ class EpisodeLog(Adapter):
             self._actions = []
         result = self.env.step(action)
         if isinstance(result, tuple):
-            self._checksum = _checksum(result[:4], self._checksum)
+            self._latest = result[:4]
+            checked = result[1] if self._steps % _STEPS_A_CHECKED_OBS and result[1:] else result[:4]
+            self._checksum = _checksum(checked, self._checksum)
         return result
 
     def saved(self) -> dict[str, Any]:
@@ -118,7 +123,7 @@ class EpisodeLog(Adapter):
 
     def _whole_checksum(self) -> int:
         """With the generator's state, which decides what is still to come."""
-        return _checksum(self._rng_state(), self._checksum)
+        return _checksum((self._latest, self._rng_state()), self._checksum)
 
 
 def _checksum(value: Any, start: int) -> int:
