@@ -38,8 +38,7 @@ def spread():
     import _torchrl_mappo
     from mpe2.simple_spread_v4 import parallel_env
 
-    ours = {"hidden": (64, 64), "clip_range": 0.2, "max_grad_norm": 0.5}
-    ours |= preset("mappo", "simple_spread_v4")
+    ours = {"anneal": False, "max_grad_norm": 0.5} | preset("mappo", "simple_spread_v4")
     rows = []
     for seed in SEEDS[:3]:
         run = trained("mappo", SPREAD, seed)
@@ -50,7 +49,7 @@ def spread():
         print(f"Seed {seed}, {run.steps:,} steps, keelrl and TorchRL: {text}", flush=True)
     our_score, their_score, _, _, ratio = map(median, zip(*rows, strict=True))
 
-    ratios, shares, steps = [], [], 8000
+    ratios, shares, steps = [], [], 6000
     for seed in SEEDS[:3]:
         seconds = trained("mappo", SPREAD, seed, steps=steps).train_seconds
         ratios.append(

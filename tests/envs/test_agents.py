@@ -12,6 +12,7 @@ from pettingzoo.utils import BaseParallelWrapper, OrderEnforcingWrapper, paralle
 
 from keelrl import make_env, tree
 from keelrl.envs import EnvSource, examine_env
+from keelrl.envs._pettingzoo.cycles import step_of
 from keelrl.errors import EnvError
 from keelrl.specs import Box
 
@@ -428,3 +429,27 @@ def test_mpe_plays_as_it_does_alone():
     with source.film() as camera:
         camera.env.reset(seed=0)
         assert camera.frame().shape == (700, 700, 3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pettingzoo.classic.rps_v2",
+        "mpe2.simple_tag_v4",
+        pytest.param(
+            f"pettingzoo.butterfly{'.knights_archers_zombies' * 2}", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_converted_game_gives_what_its_own_step_does(name):
+    module = pytest.importorskip(name)
+    ours, theirs, rng = module.parallel_env(), module.parallel_env(), np.random.default_rng(0)
+    step = step_of(ours)
+    assert step != ours.step
+    for game in (ours, theirs):
+        game.reset(seed=0)
+    while theirs.agents:
+        actions = {agent: rng.integers(theirs.action_space(agent).n) for agent in theirs.agents}
+        np.testing.assert_equal(step(actions), theirs.step(actions))
+        assert ours.agents == theirs.agents

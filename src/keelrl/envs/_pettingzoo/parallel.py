@@ -5,6 +5,7 @@ from typing import Any
 
 from keelrl.envs._adapter import AdapterError
 from keelrl.envs._pettingzoo.agents import Agent
+from keelrl.envs._pettingzoo.cycles import step_of
 from keelrl.envs._pettingzoo.joint import JointEnv
 
 
@@ -12,7 +13,7 @@ class ParallelGame(JointEnv):
     is_turn_based = False
 
     def _reset_game(self, seed: int) -> None:
-        result = self.env.reset(seed=seed)
+        result, self._step = self.env.reset(seed=seed), step_of(self.env)
         if not _are_dicts(result, 2):
             raise AdapterError("reset must return (observations, infos), each a dict by agent.")
         observations, infos = result
@@ -25,7 +26,7 @@ class ParallelGame(JointEnv):
 
     def _step_game(self, actions: dict[Any, Any]) -> bool:
         acted = set(actions)  # first, since the game may change the dict
-        result = self.env.step(actions)
+        result = self._step(actions)
         if not _are_dicts(result, 5):
             raise AdapterError(
                 "step must return (observations, rewards, terminations, truncations, infos), "
