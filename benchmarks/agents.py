@@ -57,7 +57,7 @@ def spread():
         )
         shares.append(seconds_alone(parallel_env(), steps) / seconds)
     print(f"Both with keelrl's settings: {median(ratios):.2f} times as fast")
-    print(f"The game's own steps take {median(shares):.0%} of keelrl's time")
+    print(f"The game's own step and state alone would take {median(shares):.0%} of keelrl's time")
     return [
         verdict("simple_spread's score", our_score, round(their_score, 2)),
         verdict("TorchRL's time over keelrl's", ratio, 5),

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 SHORT = {"hidden": [32, 32], "rollout_steps": 8, "warmup_steps": 64, "batch_size": 32}
 SHORT |= {"buffer_size": 1000, "minibatch_size": 16, "epochs": 2, "target_every": 5}
+FOR_ONE_AGENT = [name for name in ALGORITHMS if name != "mappo"]
 
 
 def settings_of(name):
@@ -75,7 +76,7 @@ def assert_close(run, reference, tolerance):
     torch.testing.assert_close(weights(run), weights(reference), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FOR_ONE_AGENT)
 def test_a_captured_run_learns_what_an_eager_one_and_the_cpu_do(name, train):
     run = train(name, "captured", device=GPU)
     assert (run.policy.device.type, run.fallback, run.captured) == (GPU, None, True)
@@ -83,7 +84,7 @@ def test_a_captured_run_learns_what_an_eager_one_and_the_cpu_do(name, train):
     assert_close(run, train(name, "cpu", capture="never"), 1e-4)
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FOR_ONE_AGENT)
 def test_a_run_resumes_on_either_device(name, train, tmp_path):
     run = train(name, "gpu", device=GPU)
     shutil.copytree(run, tmp_path / "cpu")
@@ -95,13 +96,21 @@ def test_a_run_resumes_on_either_device(name, train, tmp_path):
     assert keelrl.resume(on_cpu, steps=run.steps * 2, device=GPU).captured
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FOR_ONE_AGENT)
 def test_a_policy_is_evaluated_on_either_device(name, train):
     run = train(name, "run", device=GPU)
     on_gpu, on_cpu = (
         keelrl.evaluate(run, episodes=2, max_steps=500, device=d) for d in (GPU, "cpu")
     )
     assert on_gpu.mean_return == pytest.approx(on_cpu.mean_return, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["mappo", "dqn"])
+def test_a_game_with_memory_and_masks_is_captured(name, train):
+    nim, memory = pytest.importorskip("games").Nim, {"recurrent": "gru", "sequence_length": 4}
+    run = train(name, "gpu", nim, device=GPU, **memory)
+    assert run.fallback is None
+    assert_close(run, train(name, "cpu", nim, capture="never", **memory), 1e-4)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -121,7 +130,7 @@ def frames(action_space=None):
     return Guess(space, show, action_space, lambda coin, action: -np.sum((action - coin) ** 2))
 
 
-@pytest.mark.parametrize("name", [name for name in ALGORITHMS if not is_offline(name)])
+@pytest.mark.parametrize("name", [name for name in FOR_ONE_AGENT if not is_offline(name)])
 def test_an_image_network_is_captured(name, train, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     env = first_that_fits(name, frames, partial(frames, spaces.Box(-1, 1, (2,))))

@@ -6,8 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from games import Nim
 from gymnasium import spaces
 from mps_stand_in import mps_stand_in
+from tasks import Gripper
 from toys import Guess
 
 import keelrl
@@ -23,6 +25,7 @@ SMALL = {"hidden": [8], "normalize_obs": True, "anneal": True, "batch_size": 4, 
 SMALL |= {"rollout_steps": 2, "minibatch_size": 2, "epochs": 1, "target_every": 2}
 SMALL |= {"warmup_steps": 8, "updates_per_step": 0.25, "num_quantiles": 4}
 EXTRAS = {"prioritized": True, "n_step": 2, "dueling": True, "normalize_reward": True}
+FOR_ONE_AGENT = [name for name in ALGORITHMS if name != "mappo"]
 
 
 def show(space, coin):
@@ -87,7 +90,7 @@ def takes(name, action_space):
     "name",
     [
         n if n in ("ppo", "dqn", "sac") else pytest.param(n, marks=pytest.mark.slow)
-        for n in ALGORITHMS
+        for n in FOR_ONE_AGENT
     ],
 )
 def test_an_algorithm_trains_resumes_and_acts(name, tmp_path):
@@ -95,12 +98,35 @@ def test_an_algorithm_trains_resumes_and_acts(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", FOR_ONE_AGENT)
 def test_images_with_every_kind_of_action_and_the_optional_parts(name, tmp_path):
     for number, space in enumerate([BOX, DISCRETE, spaces.MultiDiscrete([2, 3])]):
         if takes(name, space):
             (folder := tmp_path / str(number)).mkdir()
             learns_what_the_cpu_does(name, NESTED, space, folder, **EXTRAS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "env", "settings"),
+    [
+        ("mappo", Nim, {"rollout_steps": 3, "epochs": 1, "opponent_pool": 1}),
+        ("ppo", Gripper, {"rollout_steps": 3, "epochs": 1}),
+        ("dqn", Nim, {"warmup_steps": 8, "batch_size": 4, "burn_in": 1, "buffer_size": 64}),
+    ],
+)
+def test_memory_with_masks_nested_actions_and_several_agents(name, env, settings, tmp_path):
+    memory = {"recurrent": "lstm", "recurrent_size": 2, "sequence_length": 2}
+
+    def outcome(device):
+        small = {"steps": 16, "num_envs": 2, "hidden": [4], "capture": "never", **memory}
+        run = keelrl.train(name, env, out=tmp_path / device, device=device, **small, **settings)
+        score = keelrl.evaluate(run, env, episodes=2, device=device).mean_return
+        return score, [weight.detach().cpu() for weight in run.policy.parameters()]
+
+    with mps_stand_in():
+        on_mps = outcome("mps")
+    torch.testing.assert_close(on_mps, outcome("cpu"), rtol=0, atol=2e-5)
 
 
 def test_frames_reach_the_convolutions_contiguous_whether_learning_or_acting():

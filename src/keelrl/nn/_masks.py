@@ -20,7 +20,7 @@ _masking: ContextVar[int | None] = ContextVar("masking", default=None)  # the po
 
 def or_all(legal: Tensor) -> Tensor:
     """Where no action is legal, as after a game's end, every action counts as legal."""
-    return legal | legal.any(-1, keepdim=True).logical_not()
+    return legal.logical_or(legal.any(-1, keepdim=True).logical_not())
 
 
 def ruled_out(scores: Tensor, legal: Tensor) -> Tensor:
