@@ -13,10 +13,11 @@ from torch import Tensor
 
 from keelrl import tree
 from keelrl._support import is_ours, unknown_name, whole_number
-from keelrl.errors import NAN_ACTIONS, DivergedError
+from keelrl.nn._arrays import action_array, checked_obs, cleared_state, tensor_dtype
 from keelrl.nn._cells import CELLS
 from keelrl.nn._central import CriticView
 from keelrl.nn._encoders import Network, is_image, make_encoder, named_network
+from keelrl.nn._fit import missing_mask
 from keelrl.nn._global_state import follow_default_dtype
 from keelrl.nn._masks import made_legal, obeying_mask
 from keelrl.nn._memory import Recurrent, features_by, raw_obs
@@ -37,11 +38,7 @@ from keelrl.records import Array, Context
 from keelrl.specs import (
     MASK,
     Box,
-    Leaf,
-    Spec,
     as_spec,
-    discrete_sizes,
-    first_difference,
     leaf_specs,
     mask_frames,
 )
@@ -126,7 +123,7 @@ class Policy(NamesYield, ABC):
         self._leaf_specs = leaf_specs(self.obs_spec)
         if not tree.leaves(self._leaf_specs):
             raise ValueError(f"The observation space {self.obs_spec} is empty. Give it a part.")
-        self._leaf_dtypes = tree.map_leaves(_tensor_dtype, self._leaf_specs)
+        self._leaf_dtypes = tree.map_leaves(tensor_dtype, self._leaf_specs)
         self._action_specs = leaf_specs(self.action_spec)
         self._take_traits(masked=masked, recurrent=recurrent, recurrent_size=recurrent_size)
         self.obs_normalizers = ObsNormalizers(
@@ -160,7 +157,7 @@ class Policy(NamesYield, ABC):
             TypeError: The policy is recurrent, so it acts with `step`.
         """
         self._refuse_if_recurrent()
-        obs = self._checked(obs)
+        obs = checked_obs(obs, self.obs_spec, self._leaf_specs)
         if not deterministic:
             return self._explore_legally(obs, np.random.default_rng(rng))[0]
         with torch.inference_mode():
@@ -198,8 +195,8 @@ class Policy(NamesYield, ABC):
         Raises:
             ValueError: As for `act`, or `state` or `starts` does not fit the batch.
         """
-        obs = self._checked(obs)
-        state = _cleared(state, starts, (len(tree.leaves(obs)[0]), self._state_size))
+        obs = checked_obs(obs, self.obs_spec, self._leaf_specs)
+        state = cleared_state(state, starts, (len(tree.leaves(obs)[0]), self._state_size))
         if not self._state_size:
             return self.act(obs, deterministic, rng=rng), state
         rng = None if deterministic else np.random.default_rng(rng)
@@ -404,70 +401,11 @@ class Policy(NamesYield, ABC):
                 "actions, state = policy.step(obs, state, starts)"
             )
 
-    def _checked(self, obs: Tree) -> Tree:
-        spec = tree.leaves(self._leaf_specs)[0]
-        try:
-            shape = tree.leaves(tree.map_leaves(_as_array, self._leaf_specs, obs))[0].shape
-        except (LookupError, TypeError, ValueError):
-            shape = (1,)  # the cast below names what is wrong
-        if not shape or shape == spec.shape:
-            how = "np.asarray(obs)[None]"
-            if isinstance(self._leaf_specs, (dict, tuple)):
-                how = "keelrl.tree.map_leaves(lambda part: np.asarray(part)[None], obs)"
-            raise ValueError(
-                f"act takes a batch of observations, but got a single one. Give it an axis: {how}"
-            )
-        obs = self.obs_spec.cast(obs, shape[:1], name="obs")
-        for name, leaf in tree.named_leaves(obs, "obs"):
-            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                raise ValueError(f"{name} holds NaN or an infinity. Give finite observations.")
-        return obs
-
     def _to_arrays(self, action: Tree, raw_action: Tensor) -> tuple[Tree, Array]:
         return self._to_host(action), raw_action.cpu().numpy()
 
     def _to_host(self, action: Tree) -> Tree:
-        return tree.map_leaves(_action_array, self._action_specs, action)
-
-
-def _action_array(spec: Leaf, action: Tensor) -> Array:
-    array: Array = action.cpu().numpy().astype(spec.dtype)
-    if array.dtype.kind == "f" and np.isnan(array).any():
-        raise DivergedError(NAN_ACTIONS)
-    if array.dtype == np.float64:  # whose bounds float32 may be unable to meet
-        np.clip(array, spec.low, spec.high, out=array)
-    return array
-
-
-def _cleared(state: Any, starts: Any, shape: tuple[int, int]) -> Array:
-    """A checked copy of `state`, with zeros in the rows that start an episode."""
-    cleared = np.array(state, np.float32)
-    if cleared.shape != shape or not np.isfinite(cleared).all():
-        raise ValueError(
-            f"state must be finite and of shape {shape}, but its shape is {cleared.shape}. Begin "
-            f"with policy.initial_state({shape[0]}), and then pass on what step returns."
-        )
-    if starts is not None:
-        flags = np.asarray(starts)
-        if flags.shape != shape[:1] or not np.isin(flags, (0, 1)).all():
-            raise ValueError(
-                f"starts must hold True or False for each of {shape[0]} observations, "
-                f"but it is {starts!r}."
-            )
-        cleared[flags.astype(np.bool_)] = 0
-    return cleared
-
-
-def missing_mask(obs_spec: Spec, action_spec: Spec) -> str:
-    """Why a policy for these specs cannot be masked."""
-    if not (width := sum(discrete_sizes(action_spec))):
-        return f"A mask needs discrete actions, but these are {action_spec}. Leave masked out."
-    parts = leaf_specs(obs_spec)
-    found = f"is {parts[MASK]}" if isinstance(parts, dict) and MASK in parts else "is missing"
-    return (
-        f'obs["{MASK}"] {found}, but {action_spec} needs one of shape ({width},), with an entry '
-        "for each value of each discrete part. Give such a mask, or set masked=False."
-    )
+        return tree.map_leaves(action_array, self._action_specs, action)
 
 
 def has_own_explore(policy: Policy) -> bool:
@@ -481,32 +419,3 @@ def head_of(policy: Policy) -> Any:
             "ActorCritic, QPolicy or SquashedActor, and replace the layers that you need to."
         )
     return policy.head
-
-
-def _as_array(_spec: Leaf, leaf: Any) -> Array:
-    return np.asarray(leaf)
-
-
-def _tensor_dtype(spec: Leaf) -> type:
-    if not isinstance(spec, Box):
-        return np.int64
-    return np.uint8 if is_image(spec) and spec.dtype == np.uint8 else np.float32
-
-
-def require_fit(policy: Policy, obs_spec: Spec, action_spec: Spec) -> None:
-    """Refuse an environment that `policy` was not made for."""
-    if problem := misfit((policy.obs_spec, policy.action_spec), (obs_spec, action_spec)):
-        raise ValueError(f"{problem} Use the environment that the policy was made for.")
-
-
-def misfit(policys: tuple[Spec, Spec], envs: tuple[Spec, Spec]) -> str | None:
-    """How two pairs of observation and action specs differ, other than in observation bounds."""
-
-    def alike(one: Spec, other: Spec) -> bool:
-        if isinstance(one, Box) and isinstance(other, Box):
-            return one.shape == other.shape
-        return one == other
-
-    found = first_difference(policys[0], envs[0], "obs", alike)
-    found = found or first_difference(policys[1], envs[1], "action")
-    return found and "The policy's {} is {}, but the environment's is {}.".format(*found)
