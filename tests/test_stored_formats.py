@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 from games import Nim
-from learning.test_hindsight import Line
 from own_code import mine
 from processes import ROOT
+from toys import Line
 from training.runs import checkpoints, metrics
 
 import keelrl

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -163,3 +164,59 @@ class Walk(gym.Env):
 
     def render(self):
         return np.full((2, 2, 3), len(self.calls), np.uint8)
+
+
+NESTED = spaces.Dict(
+    push=spaces.Box(-1, 1, (2,)),
+    parts=spaces.Tuple(
+        [spaces.Discrete(3, start=-1), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 4])]
+    ),
+)
+
+
+class Echo(gym.Env):
+    """Observes its last action, for two steps."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"]}
+    observation_space = action_space = NESTED
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        bits = np.zeros(2, np.int8)
+        return {"push": np.zeros(2, np.float32), "parts": (0, bits, np.zeros(2, np.int64))}, {}
+
+    def step(self, action):
+        assert NESTED.contains(action)
+        self.time += 1
+        return action, 1.0, False, self.time == 2, {}
+
+    def render(self):
+        return np.zeros((2, 2, 3), np.uint8)
+
+
+PLACE = spaces.Box(-9, 9, (1,))
+
+
+class Line(gym.Env):
+    """It walks 0, 1, 2, 3 until a time limit, and never reaches its goal of 9."""
+
+    observation_space = spaces.Dict(observation=PLACE, achieved_goal=PLACE, desired_goal=PLACE)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.place += 1
+        return self.observe(), -1.0, False, self.place == 3, {}
+
+    def observe(self):
+        place = np.float32([self.place])
+        return {"observation": place, "achieved_goal": place, "desired_goal": np.float32([9])}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1)

@@ -1,45 +1,17 @@
 """Dict and Tuple observations and actions, in every kind of batch."""
 
 from collections import OrderedDict
-from typing import ClassVar
+from functools import partial
 
-import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from toys import NESTED, Echo
 
 from keelrl import check_env, make_env, tree
 from keelrl.envs import EnvSource
 from keelrl.envs._rows import row_writer, rows_of
 from keelrl.specs import Box, Composite, Discrete, MultiBinary, MultiDiscrete
-
-NESTED = spaces.Dict(
-    push=spaces.Box(-1, 1, (2,)),
-    parts=spaces.Tuple(
-        [spaces.Discrete(3, start=-1), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 4])]
-    ),
-)
-
-
-class Echo(gymnasium.Env):
-    """Observes its last action, for two steps."""
-
-    metadata: ClassVar = {"render_modes": ["rgb_array"]}
-    observation_space = action_space = NESTED
-
-    def reset(self, *, seed=None, options=None):
-        self.time = 0
-        bits = np.zeros(2, np.int8)
-        return {"push": np.zeros(2, np.float32), "parts": (0, bits, np.zeros(2, np.int64))}, {}
-
-    def step(self, action):
-        assert NESTED.contains(action)
-        self.time += 1
-        return action, 1.0, False, self.time == 2, {}
-
-    def render(self):
-        return np.zeros((2, 2, 3), np.uint8)
 
 
 def assert_echoes(env):
@@ -59,7 +31,8 @@ def test_nested_actions_reach_single_environments(options):
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize(
-    "kind", [SyncVectorEnv, pytest.param(AsyncVectorEnv, marks=pytest.mark.slow)]
+    "kind",
+    [SyncVectorEnv, pytest.param(partial(AsyncVectorEnv, context="spawn"), marks=pytest.mark.slow)],
 )
 def test_nested_actions_reach_vector_environments(kind, mode):
     with make_env(kind([Echo] * 3, autoreset_mode=mode)) as env:

@@ -10,6 +10,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import NormalizeReward, TimeLimit, TransformReward
 from processes import ROOT
+from toys import Line
 
 import keelrl
 from keelrl import tree
@@ -20,36 +21,8 @@ from keelrl.replay import ReplayBuffer
 from keelrl.specs import as_spec
 from keelrl.training._goals import hindsight_for
 
-PLACE = gymnasium.spaces.Box(-9, 9, (1,))
 EXAMPLE = ROOT / "examples" / "bit_flipping.py"
 SHORT = {"steps": 12, "warmup_steps": 6, "hidden": (8,), "buffer_size": 100, "capture": "never"}
-
-
-class Line(gymnasium.Env):
-    """It walks 0, 1, 2, 3 until a time limit, and never reaches its goal of 9."""
-
-    observation_space = gymnasium.spaces.Dict(
-        observation=PLACE, achieved_goal=PLACE, desired_goal=PLACE
-    )
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        self.place = 0
-        return self.observe(), {}
-
-    def step(self, action):
-        self.place += 1
-        return self.observe(), -1.0, False, self.place == 3, {}
-
-    def observe(self):
-        place = np.float32([self.place])
-        return {"observation": place, "achieved_goal": place, "desired_goal": np.float32([9])}
-
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
-
-    def compute_terminated(self, achieved_goal, desired_goal, info):
-        return (achieved_goal == desired_goal).all(-1)
 
 
 class Watcher(OffPolicyAlgorithm):
@@ -88,7 +61,12 @@ def scaled():
         pytest.param(lambda: Line, {"num_envs": 2}, id="factory"),
         pytest.param(lambda: TimeLimit(Line(), 9), {}, id="live"),
         pytest.param(lambda: SyncVectorEnv([Line] * 2), {}, id="vector"),
-        pytest.param(lambda: AsyncVectorEnv([Line] * 2), {}, id="async", marks=pytest.mark.slow),
+        pytest.param(
+            lambda: AsyncVectorEnv([Line] * 2, context="spawn"),
+            {},
+            id="async",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             lambda: Line, {"num_envs": 2, "workers": 2}, id="workers", marks=pytest.mark.slow
         ),
