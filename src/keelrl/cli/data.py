@@ -60,6 +60,7 @@ def _record(argv: Sequence[str]) -> None:
     arguments = vars(parser.parse(argv))
 
     from keelrl.cli._output import print_json, stdout_reserved
+    from keelrl.datasets import datasets_within
     from keelrl.training import record
 
     as_json, path = arguments.pop("json"), arguments["path"]
@@ -70,9 +71,8 @@ def _record(argv: Sequence[str]) -> None:
         totals = {"episodes": result.episodes, "steps": steps, "mean_return": result.mean_return}
         print_json({"path": path, **totals})
     else:
-        # Several groups of agents have a dataset each.
-        groups = sorted(Path(path).expanduser().glob("*/data/metadata.json"))
-        path = str(groups[0].parents[1]) if groups else path
+        groups = datasets_within(Path(path).expanduser())
+        path = str(groups[0]) if groups else path
         print(
             f"Recorded {result.episodes:,} episodes, {steps:,} steps, "
             f"with a mean return of {score_text(result.mean_return)}.\n"

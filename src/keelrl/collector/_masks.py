@@ -1,4 +1,4 @@
-"""Action masks on the host: random legal actions, and masks that allow none."""
+"""Action masks on the host: actions that they rule out, and masks that allow none."""
 
 import warnings
 from collections.abc import Callable
@@ -6,45 +6,27 @@ from collections.abc import Callable
 import numpy as np
 
 from keelrl import tree
+from keelrl.envs import LegalActions
 from keelrl.nn import Policy
 from keelrl.records import Array
 from keelrl.specs import (
     DiscreteLeaf,
-    Leaf,
     Spec,
-    discrete_sizes,
     joined_mask,
-    leaf_specs,
-    mask_frames,
 )
 from keelrl.tree import Tree
 
 
-class Masks:
-    """Reads the masks in observations that are known to hold them."""
+class Masks(LegalActions):
+    """Also checks actions against the masks, and the masks themselves."""
 
     def __init__(self, obs_spec: Spec, action_spec: Spec) -> None:
-        self._action_specs = leaf_specs(action_spec)
-        self._is_stacked = bool(mask_frames(obs_spec, action_spec))
-        self._starts = np.cumsum([0, *discrete_sizes(action_spec)[:-1]])
+        super().__init__(obs_spec, action_spec)
         self._has_warned = False
 
     @classmethod
     def of(cls, policy: Policy) -> "Masks | None":
         return cls(policy.obs_spec, policy.action_spec) if policy._traits.masked else None
-
-    def random_actions(self, obs: Tree, rng: np.random.Generator) -> Tree:
-        """Uniform among the legal ones, or among all where none is legal."""
-        legal = joined_mask(obs, is_stacked=self._is_stacked)
-        scores = iter(np.split(rng.random(legal.shape) + legal, self._starts[1:], -1))
-
-        def draw(spec: Leaf) -> Tree:
-            if not isinstance(spec, DiscreteLeaf):
-                return spec.sample(len(legal), rng=rng)
-            drawn = np.stack([next(scores).argmax(-1) for _ in range(spec.low.size)], -1)
-            return (drawn.reshape(-1, *spec.shape) + spec.low).astype(spec.dtype)
-
-        return tree.map_leaves(draw, self._action_specs)
 
     def allow(self, obs: Tree, action: Tree) -> Array:
         """Whether each of a batch of actions is legal."""

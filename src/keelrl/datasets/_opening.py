@@ -77,6 +77,11 @@ def locate(given: str | os.PathLike[str]) -> Path:
     raise FileNotFoundError(f"There is no dataset in the folder {path}. {_FORMATS}")
 
 
+def datasets_within(folder: Path) -> list[Path]:
+    """Its subfolders that are Minari datasets, as a recording has one for each group of agents."""
+    return sorted(file.parents[1] for file in folder.glob(f"*/data/{METADATA}"))
+
+
 @contextmanager
 def opened_dataset(path: Path, wanted: Wanted) -> Iterator[Source]:
     """The reader of what `locate` found. Every refusal while it is open names `path`."""

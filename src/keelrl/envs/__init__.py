@@ -7,6 +7,7 @@ from keelrl.envs._check import check_env, examine_env
 from keelrl.envs._compiled import CompiledEnv
 from keelrl.envs._dynamics import Dynamics, Random
 from keelrl.envs._failure import Failure
+from keelrl.envs._legal import LegalActions
 from keelrl.envs._make import make_env
 from keelrl.envs._pickling import answer_call, dumps, pack_call
 from keelrl.envs._source import BACKENDS, EnvSource

@@ -12,7 +12,7 @@ import torch
 
 from keelrl._support import absolute_source, running
 from keelrl.algorithms import BatchConfig, OffPolicyConfig
-from keelrl.datasets import locate
+from keelrl.datasets import datasets_within, locate
 from keelrl.envs import EnvSource
 from keelrl.nn import (
     Network,
@@ -163,7 +163,7 @@ def _located(dataset: str | os.PathLike[str]) -> str:
     try:
         return str(locate(dataset))
     except FileNotFoundError:
-        if not any((folder := Path(dataset).absolute()).glob("*/data/metadata.json")):
+        if not datasets_within(folder := Path(dataset).absolute()):
             raise
         return str(folder)
 
