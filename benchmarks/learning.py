@@ -32,17 +32,18 @@ ELSEWHERE = "atari", "mujoco", "CartPoleNoVel", "PendulumNoVel", "popgym", "Taxi
 ONLINE = sorted({algorithm for algorithm, _ in TARGETS})  # offline_learning.py has the rest
 
 
-def median_score(algorithm, env, seeds):
+def median_score(algorithm, env, seeds, *, digits=1, **settings):
     runs, scores = [], []
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
-            runs.append(keelrl.train(algorithm, env, seed=seed, out=folder))
+            runs.append(keelrl.train(algorithm, env, seed=seed, out=folder, **settings))
             scores.append(keelrl.evaluate(folder, episodes=100, seed=seed).mean_return)
     seconds = median(run.train_seconds for run in runs)
-    each = ", ".join(f"{score:.1f}" for score in scores)
+    each = ", ".join(f"{score:.{digits}f}" for score in scores)
+    given = "".join(f", {name}={value}" for name, value in settings.items())
     print(
-        f"{algorithm} {env}: {runs[0].steps:,} steps, {seconds:.0f} s, "
-        f"median {median(scores):.1f} of {each}",
+        f"{algorithm} {env}{given}: {runs[0].steps:,} steps, {seconds:.0f} s, "
+        f"median {median(scores):.{digits}f} of {each}",
         flush=True,
     )
     return runs[0].steps, median(scores)

@@ -7,11 +7,9 @@ from _common import SEEDS, ZOO_CARTPOLE, print_setup, verdict  # isort: skip
 
 import argparse
 import sys
-import tempfile
 from pathlib import Path
-from statistics import median
 
-import keelrl
+import learning
 
 sys.path.append(str(Path(__file__).parents[1]))  # for the module of these two ids
 CARTPOLE, PENDULUM = (f"examples.no_velocity:{name}NoVel-v1" for name in ("CartPole", "Pendulum"))
@@ -23,19 +21,7 @@ OTHERS = [("a2c", CARTPOLE), ("pqn", CARTPOLE), ("dqn", CARTPOLE), ("sac", PENDU
 
 
 def median_score(algorithm, env, recurrent):
-    runs, scores = [], []
-    for seed in SEEDS[:3]:
-        with tempfile.TemporaryDirectory() as folder:
-            runs.append(keelrl.train(algorithm, env, recurrent=recurrent, seed=seed, out=folder))
-            scores.append(keelrl.evaluate(folder, episodes=100, seed=seed).mean_return)
-    seconds = median(run.train_seconds for run in runs)
-    each = ", ".join(f"{score:.2f}" for score in scores)
-    print(
-        f"{algorithm} {env}, {recurrent or 'feed-forward'}: {runs[0].steps:,} steps, "
-        f"{seconds:.0f} s, median {median(scores):.2f} of {each}",
-        flush=True,
-    )
-    return runs[0].steps, median(scores)
+    return learning.median_score(algorithm, env, SEEDS[:3], digits=2, recurrent=recurrent)
 
 
 def scores(_arguments):
