@@ -27,8 +27,9 @@ TARGETS = {
     ("tqc", "Pendulum-v1"): (20_000, -200, "not compared"),
     ("crossq", "Pendulum-v1"): (20_000, -200, "not compared"),
 }
-# long_runs.py, memory.py and masks.py score these.
+# long_runs.py, memory.py, masks.py, agents.py and hindsight.py score these.
 ELSEWHERE = "atari", "mujoco", "CartPoleNoVel", "PendulumNoVel", "popgym", "Taxi"
+ELSEWHERE += "connect_four", "FetchReach"
 ONLINE = sorted({algorithm for algorithm, _ in TARGETS})  # offline_learning.py has the rest
 
 
