@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from device_stand_in import device_stand_in
 from games import Nim
 from gymnasium import spaces
-from mps_stand_in import mps_stand_in
 from tasks import Gripper
 from toys import Guess
 
@@ -57,7 +57,7 @@ def learns_what_the_cpu_does(name, obs_space, action_space, folder, **extras):
         score = keelrl.evaluate(out, env, episodes=2, device=device).mean_return
         return score, [weight.detach().cpu() for weight in run.policy.parameters()]
 
-    with mps_stand_in():
+    with device_stand_in():
         on_mps = outcome("mps")
     torch.testing.assert_close(on_mps, outcome("cpu"), rtol=0, atol=2e-5)
 
@@ -124,7 +124,7 @@ def test_memory_with_masks_nested_actions_and_several_agents(name, env, settings
         score = keelrl.evaluate(run, env, episodes=2, device=device).mean_return
         return score, [weight.detach().cpu() for weight in run.policy.parameters()]
 
-    with mps_stand_in():
+    with device_stand_in():
         on_mps = outcome("mps")
     torch.testing.assert_close(on_mps, outcome("cpu"), rtol=0, atol=2e-5)
 
@@ -133,7 +133,7 @@ def test_frames_reach_the_convolutions_contiguous_whether_learning_or_acting():
     policy = keelrl.nn.ActorCritic(FRAME, DISCRETE, hidden=[4], seed=0)
     frames = np.stack([show(NESTED, coin)["frame"] for coin in (0, 1)])
     actions, values = policy.act(frames), policy.value(policy.to_tensors(frames))
-    with mps_stand_in():
+    with device_stand_in():
         policy = keelrl.nn.ActorCritic(FRAME, DISCRETE, hidden=[4], seed=0).to("mps")
         np.testing.assert_array_equal(policy.act(frames), actions)
         on_mps = policy.value(policy.to_tensors(frames))
@@ -161,13 +161,13 @@ def convolve_channels_last(values):
     ],
 )
 def test_the_stand_in_refuses(fault, complaint):
-    with mps_stand_in(), pytest.raises((TypeError, RuntimeError), match=complaint):
+    with device_stand_in(), pytest.raises((TypeError, RuntimeError), match=complaint):
         fault(torch.ones(2, device="mps"))
 
 
 def test_a_batch_of_float64_moves_as_float32():
     ones = np.ones(2)
     batch = Batch(**{field.name: ones for field in fields(Batch)} | {"extras": {}})
-    with mps_stand_in():
+    with device_stand_in():
         assert batch.to("mps").obs.dtype == torch.float32
     assert batch.to("cpu").obs.dtype == torch.float64

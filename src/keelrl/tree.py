@@ -75,7 +75,9 @@ def put(tree: Tree, index: Any, values: Tree) -> None:
 
 
 def copy(tree: Tree) -> Tree:
-    return map_leaves(copy, tree) if isinstance(tree, (dict, tuple)) else tree.copy()
+    if isinstance(tree, (dict, tuple)):
+        return map_leaves(copy, tree)
+    return tree.copy() if hasattr(tree, "copy") else tree.clone()
 
 
 def flatten_time(tree: Tree) -> Tree:

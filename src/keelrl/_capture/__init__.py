@@ -16,6 +16,7 @@ Only the modules that an eager call needs are imported here, since the rest need
 from keelrl._capture._context import is_recording, noise_like, refuse
 from keelrl._capture._function import Captured, capture, preparing, seconds_preparing
 from keelrl._capture._linking import link, sequence
+from keelrl._capture._noise import DeviceRng
 from keelrl._capture._refusal import line_of
 from keelrl._capture._replay import Replay
 
@@ -24,6 +25,7 @@ MODES = "auto", "always", "never"
 __all__ = [
     "MODES",
     "Captured",
+    "DeviceRng",
     "Replay",
     "capture",
     "is_recording",

@@ -6,8 +6,9 @@ from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from keelrl._capture._noise import DeviceRng, eager_noise
 
 _recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
@@ -19,8 +20,11 @@ def noise_like(
 ) -> Tensor:
     """float32 values from that method of `rng`, in the shape of `like` and on its device.
 
-    A replay draws them afresh.
+    A replay draws them afresh. With a simulator that gives tensors, an algorithm's `rng` draws
+    them on the device.
     """
+    if isinstance(rng, DeviceRng):
+        return rng.noise(method, like.shape).to(like.device)
     recorder = _recorder.get()
     return recorder.draw(rng, method, like) if recorder else eager_noise(rng, method, like)
 
@@ -29,11 +33,6 @@ def refuse(reason: str) -> None:
     """If a function is being recorded, have it run eagerly for this reason."""
     if recorder := _recorder.get():
         recorder.refuse(reason)
-
-
-def eager_noise(rng: Any, method: str, like: Tensor) -> Tensor:
-    noise = getattr(rng, method)(size=like.shape)
-    return torch.from_numpy(np.asarray(noise, np.float32)).to(like.device)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from keelrl._capture._noise import DeviceRng
+
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
 _ATOMS = {bool, int, float, str, bytes, type(None)}
 _CACHE = type(cache(id))
@@ -105,6 +107,8 @@ class Reach:
     def _children(self, holder: Any, names: tuple[str, ...]) -> Iterator[Any]:
         """Links for what can be rebound, and the values themselves for what cannot."""
         kind = type(holder)
+        if kind is DeviceRng:
+            yield Link(vars(holder), "generator", holder.generator)
         if issubclass(kind, (np.ndarray, *GENERATORS)):
             return
         if issubclass(kind, Tensor):

@@ -15,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from keelrl._capture._autograd import BACKWARD_PASSES, note_backward
 from keelrl._capture._buffers import Buffers, restore
-from keelrl._capture._context import eager_noise, recording_with
+from keelrl._capture._context import recording_with
+from keelrl._capture._noise import eager_noise
 from keelrl._capture._operators import (
     default_generator,
     has_known_shape,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,21 @@ class EnvWarning(RuntimeWarning):
     """An environment has a fault that keelrl cannot make up for."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Simulator:
+    """What a trainer must know of a simulator that gives tensors.
+
+    Attributes:
+        critic_keys: The entries of the observation that are meant for the critic alone.
+        is_only_instance: Whether making a second one beside it may fail.
+        is_in_lockstep: Whether all agents act at every step, and end together.
+    """
+
+    critic_keys: tuple[str, ...] = ()
+    is_only_instance: bool = False
+    is_in_lockstep: bool = True
+
+
 class Env(ABC):
     """A vectorized environment: a batch of environments that step together.
 
@@ -35,11 +51,15 @@ class Env(ABC):
         obs_spec: The spec of one environment's observation.
         action_spec: The spec of one environment's action.
         num_envs: The number of environments, which is the leading axis of every value.
-        agents: For a PettingZoo environment, the names of its agents, in the order of
-            `possible_agents`. None for a single agent.
+        agents: For a game of several agents, their names, in the game's own order. None for a
+            single agent.
+        device: For a simulator that gives tensors, their `torch.device`. Its observations and
+            `Step`s then hold tensors on it. None for environments on the host.
     """
 
     agents: tuple[str, ...] | None = None
+    device: Any = None
+    _simulator = Simulator()
     _name: str | None = None  # the id or `file.py:name` that it was made from
     _inner: Env | None = None  # the batch that this one wraps
     _vector_env: Any = None  # Gymnasium's, with its wrappers, if that is what this one runs
@@ -83,6 +103,8 @@ class Env(ABC):
     def step(self, actions: Tree) -> Step:
         """Take one step in every environment.
 
+        On a `device`, the values of tensors are not checked, since that would wait for it.
+
         Args:
             actions: One action for each environment, `[num_envs, ...]`.
 
@@ -104,10 +126,7 @@ class Env(ABC):
                 "The environment has not been reset, or its last step was cut short. "
                 "Call reset() before step()."
             )
-        actions = self.action_spec.cast(actions, (self.num_envs,), name="actions")
-        if found := _first_non_finite(actions, "actions"):
-            name, env, value = found
-            raise ValueError(f"{name} holds {value} for environment {env}. Give finite actions.")
+        actions = self._checked_actions(actions)
         if self._is_out_of_step:
             self._is_out_of_step = False
             warnings.warn(
@@ -235,6 +254,20 @@ class Env(ABC):
 
     def _close(self) -> None:  # noqa: B027
         pass
+
+    def _settle(self) -> dict[str, float]:
+        """Give the warnings that steps have put off so as not to wait for a device.
+
+        Returns the means of what the simulator has logged since the last call.
+        """
+        return self._inner._settle() if self._inner else {}
+
+    def _checked_actions(self, actions: Tree) -> Tree:
+        actions = self.action_spec.cast(actions, (self.num_envs,), name="actions")
+        if found := _first_non_finite(actions, "actions"):
+            name, env, value = found
+            raise ValueError(f"{name} holds {value} for environment {env}. Give finite actions.")
+        return actions
 
     def _checked(self, step: Step) -> Step:
         self._require_finite(step.final_obs, "obs")

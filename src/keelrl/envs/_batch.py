@@ -1,8 +1,9 @@
 """Builds a batch in this process, of whichever class suits what it is given."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -15,6 +16,7 @@ from keelrl.envs._base import Env
 from keelrl.envs._classic import CLASSIC
 from keelrl.envs._compiled import CompiledEnv
 from keelrl.envs._dynamics import Dynamics
+from keelrl.envs._ids import IN_TORCH, InTorch
 from keelrl.envs._key_watch import KeyWatch
 from keelrl.envs._robotics import mend_joint_types
 from keelrl.envs._serial import SerialEnv
@@ -31,13 +33,14 @@ def build_batch(
     adaptation: Adaptation,
     *,
     is_shard: bool = False,
+    device: Any = None,
 ) -> Env:
     """`count` environments, unless `source` fixes their number, which must then be `num_envs`.
 
     A shard is one process's part of a larger batch.
     """
     factory = source if is_factory(source) else None
-    first = _first_from(factory) if factory else source
+    first = _first_from(factory, num_envs, count, device) if factory else source
     with ExitStack() as on_failure:
         if factory:
             on_failure.callback(close_if_able, first)
@@ -49,6 +52,8 @@ def build_batch(
         env: Env
         if isinstance(first, Dynamics):
             env = CompiledEnv(first, count, info_keys)
+        elif isinstance(first, InTorch):
+            env = first.make(count, device, info_keys)
         elif isinstance(first, Game):
             env = AtariEnv(first, count, info_keys, num_threads=1 if is_shard else 0)
         elif is_shard and isinstance(first, (Env, gymnasium.vector.VectorEnv)):
@@ -71,6 +76,11 @@ def build_batch(
             envs = [adaptation.apply(each, info_keys) for each in (first, *others)]
             is_single = not others and not info_keys and SingleEnv.suits(envs[0])
             env = SingleEnv(envs[0]) if is_single else SerialEnv(envs, info_keys)
+        if backend == "torch" and env.device is None:
+            raise ValueError(
+                f"There is no torch version of {first}. Use backend 'auto', give a simulator that "
+                f"gives tensors, or choose from: {', '.join(IN_TORCH)}."
+            )
         if env.agents is None:
             adaptation.check_batch(env)
         if info_keys and env is not first and not isinstance(env, AtariEnv):  # which knows its keys
@@ -88,7 +98,17 @@ def is_factory(source: object) -> bool:
     return isinstance(source, type) or (callable(source) and not hasattr(source, "step"))
 
 
-def _first_from(factory: Callable[[], Any]) -> Any:
+def takes_num_envs(source: object) -> bool:
+    """Whether it is a factory of whole batches, which can be told their size."""
+    return is_factory(source) and "num_envs" in _parameters(source)
+
+
+def _first_from(factory: Callable[..., Any], num_envs: int | None, count: int, device: Any) -> Any:
+    if takes_num_envs(factory):
+        wanted = _parameters(factory)
+        has_default = wanted["num_envs"].default is not inspect.Parameter.empty
+        given = {"num_envs": num_envs if has_default else count, "device": device}
+        factory = partial(factory, **{k: v for k, v in given.items() if v and k in wanted})
     try:
         return factory()
     except AssertionError:
@@ -103,14 +123,17 @@ def _first_from(factory: Callable[[], Any]) -> Any:
 
 
 def _needs_arguments(factory: Callable[..., Any]) -> bool:
-    try:
-        parameters = inspect.signature(factory).parameters.values()
-    except (TypeError, ValueError):  # native code need not have a signature
-        return False
     return any(
         each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        for each in parameters
+        for each in _parameters(factory).values()
     )
+
+
+def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(factory).parameters
+    except (TypeError, ValueError):  # native code need not have a signature
+        return {}
 
 
 def _make_more(

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import to_numpy
 from keelrl.envs import _normalizers
 from keelrl.envs._adapter import Adapter, specs_of, unwrapped
 from keelrl.envs._normalizers import Moments
 from keelrl.envs._pettingzoo import JointEnv
 from keelrl.envs._rows import rows_of
-from keelrl.envs._tensors import copied, to_numpy
+from keelrl.envs._tensors import copied
 from keelrl.specs import leaf_specs
 from keelrl.tree import Tree
 

@@ -1,5 +1,6 @@
 """Gymnasium's ids, and what each stands for under each backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,11 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 from keelrl import kernels
 from keelrl._support import UnknownSourceError, import_module, missing, unknown_name
 from keelrl.envs._atari import Game, is_atari, register_if_named
+from keelrl.envs._base import Env
 from keelrl.envs._classic import CLASSIC
 from keelrl.envs._dynamics import Dynamics
+
+IN_TORCH = "CartPole-v0", "CartPole-v1", "Pendulum-v1"
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,18 @@ class Registered:
             raise ImportError(f"{self.env_id} needs another package. {error}") from error
 
 
+@dataclass(frozen=True, slots=True)
+class InTorch:
+    """The factory of a classic task's batch of tensors."""
+
+    env_id: str
+
+    def make(self, num_envs: int, device: Any, info_keys: Sequence[str]) -> Env:
+        from keelrl.envs._device.classic import TorchClassic
+
+        return TorchClassic(self.env_id, num_envs, device or "cpu", info_keys)
+
+
 def full_id(text: str) -> str:
     """`id` or `module:id` with its version, so that it will mean the same at a later date."""
     module, colon, env_id = text.rpartition(":")
@@ -38,7 +54,11 @@ def full_id(text: str) -> str:
     return f"{module}{colon}{_registered_id(env_id)}"
 
 
-def implementation_of(env_id: str, backend: str) -> Game | Dynamics | Registered:
+def implementation_of(env_id: str, backend: str) -> Game | Dynamics | InTorch | Registered:
+    if backend == "torch" and env_id in IN_TORCH and _is_stock_classic(env_id):
+        return InTorch(env_id)
+    if backend == "torch":
+        return Registered(env_id)  # which may be a simulator's
     if is_atari(env_id):
         return Game.of(env_id)
     if backend != "gymnasium" and _is_stock_classic(env_id):

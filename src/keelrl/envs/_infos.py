@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keelrl.envs._tensors import to_numpy
+from keelrl._arrays import to_numpy
 from keelrl.records import Array
 
 # Gymnasium's, then its name before version 1.0, then that of Stable-Baselines3.

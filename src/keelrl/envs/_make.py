@@ -17,6 +17,7 @@ def make_env(
     worker_timeout: float | None = None,
     restart_workers: bool = False,
     masked: bool = False,
+    device: Any = None,
 ) -> Env:
     """Make a vectorized environment: a batch of environments that step together.
 
@@ -58,5 +59,6 @@ def make_env(
             info_keys=info_keys,
             worker_timeout=worker_timeout,
             restart_workers=restart_workers,
+            device=device,
         )
     )

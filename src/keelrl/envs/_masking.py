@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import to_numpy
 from keelrl.envs._adapter import Adapter, AdapterError, attribute_of, specs_of
 from keelrl.envs._infos import FINAL_OBS_KEYS
 from keelrl.envs._rows import are_bits
-from keelrl.envs._tensors import to_numpy
 from keelrl.records import Array
 from keelrl.specs import MASK, Composite, MultiBinary, Spec, discrete_sizes, mask_frames
 

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import to_numpy
 from keelrl.envs._adapter import (
     AdapterError,
     attribute_of,
@@ -23,7 +24,7 @@ from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._normalizers import layers
 from keelrl.envs._pettingzoo import JointEnv
 from keelrl.envs._rows import row_writer, rows_of
-from keelrl.envs._tensors import PythonEnv, are_equal, to_numpy
+from keelrl.envs._tensors import PythonEnv, are_equal
 from keelrl.errors import EnvError
 from keelrl.records import Step
 from keelrl.specs import MASK

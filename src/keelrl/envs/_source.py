@@ -28,7 +28,7 @@ from keelrl.envs import _pickling
 from keelrl.envs._adapting import Adaptation, Replays
 from keelrl.envs._atari import Game, is_atari
 from keelrl.envs._base import Env
-from keelrl.envs._batch import build_batch, is_factory
+from keelrl.envs._batch import build_batch, is_factory, takes_num_envs
 from keelrl.envs._camera import Camera, filming
 from keelrl.envs._dynamics import Dynamics
 from keelrl.envs._ids import Registered, full_id, implementation_of
@@ -36,7 +36,7 @@ from keelrl.envs._pettingzoo.names import Named, find_named, find_registered
 from keelrl.envs._stacking import FrameStack, require_one_agent, slides
 from keelrl.specs import is_shaped_as_stacks
 
-BACKENDS = ("auto", "compiled", "gymnasium")
+BACKENDS = ("auto", "compiled", "gymnasium", "torch")
 _SAME_TASK = {"CartPole-v0": "CartPole-v1"}
 
 
@@ -137,6 +137,11 @@ class EnvSource:
             return False
         return not (isinstance(self._loaded, (Dynamics, Game)) or is_factory(self._loaded))
 
+    @property
+    def takes_num_envs(self) -> bool:
+        """Whether it is a factory of whole batches, which can be told their size."""
+        return not self._is_id and takes_num_envs(self._loaded)
+
     def make(
         self,
         num_envs: int | None = None,
@@ -149,6 +154,7 @@ class EnvSource:
         restart_workers: bool = False,
         frame_stack: int = 1,
         unless_stacked: bool = False,
+        device: Any = None,
     ) -> Env:
         """A batch, as from `make_env`. A source of fixed size ignores `default_num_envs`.
 
@@ -168,6 +174,8 @@ class EnvSource:
 
         count = num_envs or default_num_envs
         options: dict[str, Any] = {"backend": backend, "info_keys": tuple(info_keys)}
+        if workers and backend == "torch":
+            raise ValueError("backend 'torch' steps all environments at once. Leave workers out.")
         if workers > count:
             raise ValueError(
                 f"{workers} workers need an environment each, but num_envs is {count}. "
@@ -196,7 +204,8 @@ class EnvSource:
                 )
             else:
                 source = self._under(backend)
-                env = build_batch(source, num_envs, count, adaptation=self._adaptation, **options)
+                here = {"adaptation": self._adaptation, "device": device}
+                env = build_batch(source, num_envs, count, **here, **options)
             env._name = self.name or env._name
             return env
 

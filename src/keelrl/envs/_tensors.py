@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import is_tensor, to_numpy
 from keelrl.envs._base import Env
 from keelrl.envs._normalizers import layers
 from keelrl.errors import EnvError
@@ -87,18 +88,6 @@ class PythonEnv(Env):
         if is_tensor(leaf):
             self._device = leaf.device
         return to_numpy(leaf)
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def to_numpy(value: Any) -> Any:
-    """A tensor's values as an array. Anything else is left as it is."""
-    if not is_tensor(value):
-        return value
-    is_foreign = value.dtype == sys.modules["torch"].bfloat16
-    return (value.float() if is_foreign else value).numpy(force=True)
 
 
 def copied(value: Any) -> Any:

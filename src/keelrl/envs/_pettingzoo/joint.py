@@ -22,12 +22,13 @@ import gymnasium
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import to_numpy
 from keelrl.envs._adapter import Adapter, AdapterError
 from keelrl.envs._infos import batch_info
 from keelrl.envs._legal import legal_actions
 from keelrl.envs._masking import IN_INFO, IN_METHOD, OBSERVATION, OFFER_A_MASK, MaskReader
 from keelrl.envs._pettingzoo.agents import Agent, agents_of, mask_source
-from keelrl.envs._tensors import copied, to_numpy
+from keelrl.envs._tensors import copied
 from keelrl.errors import EnvError
 from keelrl.specs import (
     MASK,

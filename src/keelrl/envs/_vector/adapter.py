@@ -14,11 +14,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from keelrl import tree
+from keelrl._arrays import is_tensor, to_numpy
 from keelrl.envs import _normalizers
 from keelrl.envs._infos import FINAL_OBS_KEYS, column_of, entry_of, keys_of
 from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._pickling import Pickled
-from keelrl.envs._tensors import PythonEnv, are_equal, copied, is_tensor, to_numpy
+from keelrl.envs._tensors import PythonEnv, are_equal, copied
 from keelrl.envs._vector import processes
 from keelrl.envs._vector.final_obs import (
     KeepsItsEnding,

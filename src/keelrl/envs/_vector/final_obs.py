@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import to_numpy
 from keelrl.envs._infos import FINAL_OBS_KEYS, entry_of
-from keelrl.envs._tensors import copied, to_numpy
+from keelrl.envs._tensors import copied
 from keelrl.records import Array
 from keelrl.tree import Tree
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from keelrl.envs._tensors import are_equal, copied, is_tensor
+from keelrl._arrays import is_tensor
+from keelrl.envs._tensors import are_equal, copied
 from keelrl.records import Array
 
 _ABSENT = object()

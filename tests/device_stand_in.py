@@ -1,15 +1,18 @@
-"""A stand-in for Apple's GPU, which refuses what torch's MPS back end refuses.
+"""A stand-in for a GPU. It refuses to mix devices, and notes whatever would wait for a real one.
 
-Its tensors are the CPU's, but say that they are on "mps". It has none of Metal's kernels, so it
-shows which operations keelrl asks for, and nothing of how a Mac computes them.
+Its tensors are the CPU's, but say that they are on "mps", and it refuses what torch's MPS back end
+refuses. It has no GPU's kernels, so it shows which operations keelrl asks for, and nothing of how
+a GPU computes them. Nothing is captured on it.
 """
 
 import re
+import traceback
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -24,20 +27,60 @@ CPU = torch.device("cpu")
 _LACKING = "_foreach_", "hardshrink", "lerp"
 # These take tensors of two devices.
 _MIXING = "copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type", "__set__"
+# CUDA reads a result back for these.
+_READING = "_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "multinomial"
+_READING += "_unique2", "unique_consecutive", "unique_dim", "repeat_interleave"
+_PLUMBING = re.compile(r"torch\b|device_stand_in|contextlib|keelrl\.(_arrays|tree)")
 
 
 @contextmanager
-def mps_stand_in():
+def device_stand_in():
     memory = _Memory()
-    with patch("torch.backends.mps.is_available", lambda: True), _Kernels(memory), _Device(memory):
-        yield
+    with (
+        patch("torch.backends.mps.is_available", lambda: True),
+        patch("torch.Generator", _Generator),
+        _Kernels(memory),
+        _Device(memory),
+    ):
+        yield memory
+
+
+class _AnyGenerator(type(torch.Generator)):
+    def __instancecheck__(cls, value):
+        return isinstance(value, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    """The CPU's, for either device."""
+
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls)
 
 
 class _Memory:
-    """The storages that count as the device's. A weak reference keeps an address from reuse."""
+    """The storages that count as the device's. A weak reference keeps an address from reuse.
+
+    Attributes:
+        waits: Each read by the host, and each copy to the device, with the line that made it.
+    """
 
     def __init__(self):
-        self._storages = {}
+        self._storages, self._may_wait, self.waits = {}, True, []
+
+    @contextmanager
+    def no_waiting(self):
+        self._may_wait = False
+        try:
+            yield
+        finally:
+            self._may_wait = True
+
+    def wait(self, cause):
+        callers = (each for each, _ in traceback.walk_stack(None))
+        caller = next(f for f in callers if not _PLUMBING.match(f.f_globals.get("__name__", "")))
+        self.waits.append(f"{cause} at {caller.f_globals['__name__']}:{caller.f_lineno}")
+        if not self._may_wait:
+            raise AssertionError(f"This waits for the device: {self.waits[-1]}")
 
     def add(self, values):
         for tensor in _tensors_in(values):
@@ -69,7 +112,10 @@ class _Device(TorchFunctionMode):
         if name == "cpu":
             return self._to(args[0], CPU)
         if name != "_parse_to" and (device := kwargs.get("device")) is not None:
-            return self._to(function(*args, **kwargs | {"device": CPU}), device)
+            if name in ("tensor", "as_tensor"):
+                given = args[0] if isinstance(args[0], Tensor) else function(*args)
+                return self._to(given, device, kwargs.get("dtype"), copy=name == "tensor")
+            return self._made_on(function(*args, **kwargs | {"device": CPU}), device)
         tensors = _tensors_in((args, kwargs))
         on_host = [tensor for tensor in tensors if tensor not in self._memory]
         if len(on_host) < len(tensors):
@@ -77,9 +123,18 @@ class _Device(TorchFunctionMode):
                 return MPS
             if name in ("numpy", "__array__"):
                 raise TypeError("NumPy cannot read a tensor on MPS.")
+            if name == "tolist":
+                self._memory.wait(name)
+            if name in ("__getitem__", "__setitem__") and _holds_host_values(args[1], on_host):
+                self._memory.wait("an index from the host")
             if name not in _MIXING and any(tensor.ndim for tensor in on_host):
                 raise RuntimeError(f"{name} was given tensors on MPS and on the CPU.")
         return function(*args, **kwargs)
+
+    def _made_on(self, tensor, device):
+        if torch.device(device).type == "mps":
+            return self._memory.add(tensor)
+        return self._to(tensor, CPU)
 
     def _to(self, tensor, *args, copy=False, **kwargs):
         if args and isinstance(args[0], Tensor):
@@ -89,6 +144,7 @@ class _Device(TorchFunctionMode):
         if device is not None and (device.type == "mps") != is_there:
             if is_there:
                 return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).to(dtype)
+            self._memory.wait("a copy to the device")
             return self._memory.add(tensor.to(dtype, copy=True))
         return tensor.to(dtype, copy=copy, memory_format=layout or torch.preserve_format)
 
@@ -110,8 +166,13 @@ class _Kernels(TorchDispatchMode):
 
     def _run(self, operator, args, kwargs):
         name, tensors = operator.overloadpacket.__name__, _tensors_in((args, kwargs))
+        if name == "copy_" and (args[0] in self._memory) != (args[1] in self._memory):
+            self._memory.wait("a copy between devices")
         if name == "copy_" or not any(tensor in self._memory for tensor in tensors):
             return operator(*args, **kwargs)
+        has_mask = name.startswith("index") and isinstance(args[1], (list, tuple))
+        if name in _READING or (has_mask and any(map(_is_mask, args[1]))):
+            self._memory.wait(name)
         if name.startswith(_LACKING) or operator.name().removeprefix("aten::") in _lacking_here():
             raise NotImplementedError(f"MPS has no {name}.")
         # These run there, but some give wrong values: pytorch/pytorch#118115 and #180984.
@@ -141,3 +202,15 @@ def _lacking_here():
 
 def _tensors_in(values):
     return [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, Tensor)]
+
+
+def _is_mask(index):
+    return index is not None and index.dtype == torch.bool
+
+
+def _holds_host_values(index, on_host):
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(
+        isinstance(part, (list, np.ndarray)) or any(part is tensor for tensor in on_host)
+        for part in parts
+    )

@@ -1,0 +1,1 @@
+"""Simulators that give tensors. These modules import torch, so each is imported when it is used."""
