@@ -14,12 +14,14 @@ from keelrl.records import Array, Batch, Rollout
 from keelrl.replay._buffer import ReplayBuffer, checked_batch_size, refuse_empty
 from keelrl.replay._layout import Staging
 from keelrl.replay._samplers import BindablePicker
+from keelrl.replay._storage import Storage
 
 
 def can_bind(buffer: ReplayBuffer) -> bool:
     storage = buffer._storage
     return (
-        isinstance(buffer._picker, BindablePicker)
+        isinstance(storage, Storage)
+        and isinstance(buffer._picker, BindablePicker)
         and storage.layout.is_plain  # which rules out hindsight, whose observations are dicts
         and isinstance(storage.kernels.write, Compiled)
     )
@@ -35,7 +37,7 @@ def bind_extend(buffer: ReplayBuffer, rollout: Rollout) -> list[BoundCall]:
         require_array(array, view.shape, view.dtype)
         offset = view.ctypes.data - staging.steps.ctypes.data
         fields.append((offset, array.nbytes // len(staging.steps), array.ctypes.data))
-    stage = buffer._storage.kernels.stage.bind(
+    stage = _picker(buffer)._storage.kernels.stage.bind(
         staging.steps, np.array(fields, np.int64), keep=arrays
     )
     return [stage, *_picker(buffer).bind_append(staging)]
@@ -46,7 +48,8 @@ def bind_sample(
 ) -> tuple[Batch, list[BoundCall]]:
     """A batch, and the calls that fill it. `beta[0]` stands in for a `Prioritized` sampler's."""
     require_array(beta, (1,), np.dtype(np.float64))
-    picker, storage = _picker(buffer), buffer._storage
+    picker = _picker(buffer)
+    storage = picker._storage
     slots = np.zeros(checked_batch_size(batch_size, 1), np.int64)
     batch, read = storage.bind_read(slots, min(buffer.n_step, storage.ring), buffer.gamma)
     pick = picker.bind_pick(slots, refuse_empty)
@@ -61,8 +64,8 @@ def bind_update_priorities(
     require_array(errors, ids.shape, np.dtype(np.float32))
     slots = np.zeros(len(ids), np.int64)
     return [
-        buffer._storage.kernels.count_non_finite.bind(errors, fail=on_non_finite),
-        buffer._storage.bind_locate(ids, slots),
+        _picker(buffer)._storage.kernels.count_non_finite.bind(errors, fail=on_non_finite),
+        _picker(buffer)._storage.bind_locate(ids, slots),
         *_picker(buffer).bind_prioritize(slots, errors),
     ]
 

@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from keelrl import _storage
 from keelrl._random import derive_seed
 from keelrl._support import fraction, whole_number
-from keelrl.errors import CheckpointError
 from keelrl.records import Array, Batch, Rollout, Step
+from keelrl.replay import _saving
 from keelrl.replay._hindsight import Hindsight
+from keelrl.replay._inputs import as_array, cast_to_host, check_forms, finite_magnitudes
 from keelrl.replay._layout import Layout, Staging
 from keelrl.replay._relabelling import Relabeller
+from keelrl.replay._rings import Rings
 from keelrl.replay._samplers import (
-    SAMPLERS,
+    Picker,
     Prioritized,
     PrioritizedPicker,
     Sampler,
     Uniform,
+    WithoutReplacement,
     make_picker,
 )
 from keelrl.replay._storage import Storage
 from keelrl.replay._windows import Windows
-from keelrl.specs import Box, Composite, as_spec, first_difference, from_json
+from keelrl.specs import Box, Composite, as_spec
 from keelrl.tree import Tree, flatten_time
+
+if TYPE_CHECKING:
+    import torch
+
+    from keelrl.replay._device.calls import DeviceCalls
 
 _REWARD = Box(-np.inf, np.inf, ())
 _FLAG = Box(0, 1, (), np.bool_)
@@ -61,10 +66,16 @@ class ReplayBuffer:
             read them from `Batch.extras`.
         mmap_dir: Keep the rows in a temporary memory-mapped file in this folder.
         seed: Seeds the sampling.
+        device: Keep the rows as tensors on this torch device, and sample tensors. Nothing then
+            waits for the device, so tensors' shapes and dtypes are checked, but not their values.
+
+    Attributes:
+        device: The `torch.device`, or None if the rows are NumPy arrays on the host.
 
     Raises:
         ValueError: `capacity` cannot hold one step of each environment, or the observations are
-            not stacks of `frame_stack` frames, or they or its functions do not suit `hindsight`.
+            not stacks of `frame_stack` frames, or they or its functions do not suit `hindsight`,
+            or `device` is given with `mmap_dir`, `hindsight` or `WithoutReplacement`.
         MemoryError: The buffer would not fit in this machine's memory.
         OSError: The buffer would not fit in `mmap_dir`.
     """
@@ -84,6 +95,7 @@ class ReplayBuffer:
         mmap_dir: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         hindsight: Hindsight | None = None,
+        device: str | torch.device | None = None,
     ) -> None:
         self.capacity = whole_number("capacity", capacity, at_least=1)
         self.num_envs = whole_number("num_envs", num_envs, at_least=1)
@@ -112,23 +124,49 @@ class ReplayBuffer:
 
         self._extras_spec = Composite(extras or {})
         layout = Layout(self.obs_spec, self.action_spec, self._extras_spec, self.frame_stack)
+        self.device: torch.device | None = None
+        self._storage: Rings
+        self._picker: Picker
+        self._on_device: DeviceCalls | None = None
+        self._cast: Callable[..., Tree] = cast_to_host
+        # Of one step's arrays, where having these is all that casting would ask of them.
+        self._exact_forms: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        if device is None:
+            self._open_on_host(layout, None if mmap_dir is None else Path(mmap_dir).expanduser())
+        elif mmap_dir is not None:
+            _refuse_on_device("mmap_dir")
+        else:
+            self._open_on_device(layout, device)
+        self._lock = threading.RLock()
+        self.hindsight = hindsight
+
+    def _open_on_host(self, layout: Layout, mmap_dir: Path | None) -> None:
         prioritized = isinstance(self.sampler, Prioritized)
-        self._storage = Storage(
+        self._storage = storage = Storage(
             layout,
             self.num_envs,
             self.capacity // self.num_envs,
-            None if mmap_dir is None else Path(mmap_dir).expanduser(),
+            mmap_dir,
             extra_bytes=prioritized * self.capacity * PrioritizedPicker.BYTES_PER_SLOT,
         )
-        self._picker = make_picker(self.sampler, self._storage, self._rng)
+        self._picker = picker = make_picker(self.sampler, storage, self._rng)
+        self._append_staged = picker.append
         self._staging = Staging(layout, (self.num_envs,))
         self._partial: Staging | None = None  # the last of `_extend_rings`, whose size often recurs
-        # Of one step's arrays, where having these is all that casting would ask of them.
-        self._exact_forms = []
-        if not extras and isinstance(self.obs_spec, Box) and isinstance(self.action_spec, Box):
+        if layout.is_plain and isinstance(self.obs_spec, Box) and isinstance(self.action_spec, Box):
             self._exact_forms = [(view.shape, view.dtype) for view in self._staging.views]
-        self._lock = threading.RLock()
-        self.hindsight = hindsight
+
+    def _open_on_device(self, layout: Layout, device: str | torch.device) -> None:
+        if isinstance(self.sampler, WithoutReplacement):
+            _refuse_on_device("WithoutReplacement")
+        from keelrl.replay._device.calls import DeviceCalls  # which imports torch
+
+        ring = self.capacity // self.num_envs
+        self._on_device = calls = DeviceCalls(
+            layout, self.num_envs, ring, self.sampler, self._rng, device
+        )
+        self.device, self._cast = calls.device, calls.cast
+        self._storage, self._picker = calls.storage, calls.picker
 
     @property
     def sampler(self) -> Sampler:
@@ -149,7 +187,7 @@ class ReplayBuffer:
             )
         with self._lock:
             self._relabeller = hindsight and Relabeller(
-                hindsight, self._storage, self.obs_spec, self._rng
+                hindsight, self._host_storage("hindsight"), self.obs_spec, self._rng
             )
             # `make_buffer` sets this if its config asks for hindsight: it has no environment.
             self._awaits_hindsight = False
@@ -171,6 +209,8 @@ class ReplayBuffer:
             settings["extras"] = self._extras_spec.spaces
         if self.hindsight:
             settings["hindsight"] = self.hindsight.strategy
+        if self.device:
+            settings["device"] = self.device
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         return f"<ReplayBuffer of {len(self):,} transition{'s' * (len(self) != 1)}: {listed}>"
 
@@ -205,7 +245,11 @@ class ReplayBuffer:
                 self._store(arrays, self._staging)
                 return
         checked = self._checked((self.num_envs,), obs, actions, step, step.final_obs, extras)
-        self._store(checked, self._staging)
+        if self._on_device:
+            with self._lock:
+                self._on_device.append(checked)
+        else:
+            self._store(checked, self._staging)
 
     def extend(self, rollout: Rollout, *, extras: Tree = None) -> None:
         """Add a whole rollout, as if by calling `add` for each step.
@@ -224,7 +268,11 @@ class ReplayBuffer:
         arrays = self._checked(
             batch, rollout.obs, rollout.action, rollout, rollout.next_obs, extras
         )
-        if batch[0]:
+        if self._on_device:
+            with self._lock:
+                for time in range(batch[0]):
+                    self._on_device.append([array[time] for array in arrays])
+        elif batch[0]:
             self._store(
                 arrays, self._staging if batch[0] == 1 else Staging(self._storage.layout, batch)
             )
@@ -236,6 +284,7 @@ class ReplayBuffer:
         """
         if not isinstance(rollout, Rollout):
             raise TypeError(f"Expected a keelrl.Rollout, but got a {type(rollout).__name__}.")
+        self._host_storage("Adding to some environments only")
         rings = np.asarray(rings)
         if rings.ndim != 1 or (rings.dtype.kind not in "iu" and rings.size):
             raise TypeError(
@@ -265,6 +314,7 @@ class ReplayBuffer:
 
         Returns:
             A `Batch` of new NumPy arrays, `[batch_size, ...]`. `Batch.to` makes tensors of them.
+                With a `device`, they are tensors on it.
 
         Raises:
             ValueError: The buffer is empty.
@@ -283,8 +333,9 @@ class ReplayBuffer:
                 `[batch_size]`, and belong to the first transition of each sequence.
 
         Raises:
-            ValueError: No stored episode has `length` steps.
+            ValueError: No stored episode has `length` steps, or the buffer is on a device.
         """
+        self._host_storage("sample_sequences")
         return self._sample(batch_size, whole_number("length", length, at_least=1))
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
@@ -300,23 +351,18 @@ class ReplayBuffer:
         Raises:
             TypeError: The ids are not integers, or the errors are not numbers.
             ValueError: The shapes differ, an error is not finite, or an id is not from this buffer.
+                On a device, such an error or id is skipped instead.
         """
-        ids, errors = _on_host(ids), _on_host(errors)
-        if ids.dtype.kind not in "iu" and ids.size:
-            raise TypeError(f"ids must be integers, but their dtype is {ids.dtype}.")
-        if errors.dtype.kind not in "iuf":
-            raise TypeError(f"errors must be numbers, but their dtype is {errors.dtype}.")
-        if ids.ndim != 1 or errors.shape != ids.shape:
-            raise ValueError(
-                f"ids have shape {ids.shape} and errors {errors.shape}. Both must be [batch]."
-            )
-        if not ids.size:
+        if self._on_device:
+            with self._lock:
+                self._on_device.prioritize(ids, errors)
             return
-        errors = np.abs(errors, dtype=np.float64)
-        if not math.isfinite(errors[errors.argmax()]):
-            raise ValueError("errors holds NaN or an infinity. No priority was changed.")
-        with self._lock:
-            self._picker.prioritize(self._storage.locate(ids.astype(np.int64)), errors)
+        ids, errors = as_array(ids), as_array(errors)
+        check_forms(ids, errors)
+        if ids.size:
+            errors = finite_magnitudes(errors)
+            with self._lock:
+                self._picker.prioritize(self._storage.locate(ids.astype(np.int64)), errors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to one safetensors file, atomically.
@@ -325,7 +371,7 @@ class ReplayBuffer:
             path: The file to write. An existing file is replaced.
         """
         with self._lock:
-            _storage.save(Path(path).expanduser(), self.state_dict())
+            _saving.save(self, path)
 
     @classmethod
     def load(
@@ -334,6 +380,7 @@ class ReplayBuffer:
         *,
         mmap_dir: str | os.PathLike[str] | None = None,
         hindsight: Hindsight | None = None,
+        device: str | torch.device | None = None,
     ) -> ReplayBuffer:
         """Read a buffer that `save` wrote.
 
@@ -341,9 +388,11 @@ class ReplayBuffer:
             path: The file.
             mmap_dir: Keep the rows in a temporary memory-mapped file in this folder.
             hindsight: As for a new buffer. A file holds no functions, so give it again.
+            device: As for a new buffer. It need not be where the saved one was.
 
         Returns:
-            A buffer that draws the same samples as the saved one would have drawn next.
+            A buffer that draws the same samples as the saved one would have drawn next, if it is
+                on the same kind of device.
 
         Raises:
             CheckpointError: The file is damaged, is from a newer keelrl, or holds no buffer.
@@ -351,52 +400,17 @@ class ReplayBuffer:
         Warns:
             RuntimeWarning: The buffer was saved with hindsight, and none is given.
         """
-        state = _storage.load(Path(path).expanduser())
-        if state.get("kind") != "replay_buffer":
-            raise CheckpointError(f"{path} holds no replay buffer. Give a file from buffer.save.")
-        form = state["form"]
-        buffer = cls(
-            form["capacity"],
-            from_json(form["obs_spec"]),
-            from_json(form["action_spec"]),
-            num_envs=form["num_envs"],
-            frame_stack=form["frame_stack"],
-            extras={name: from_json(spec) for name, spec in form["extras"].items()},
-            sampler=SAMPLERS[form["sampler"]](**state["sampler_settings"]),
-            n_step=state["n_step"],
-            gamma=state["gamma"],
-            mmap_dir=mmap_dir,
-            hindsight=hindsight,
-        )
-        buffer.load_state_dict(state)
-        if "hindsight" in state and hindsight is None:
-            warnings.warn(
-                f"{path} was saved with hindsight, whose functions a file does not hold, so its "
-                "samples keep their real goals. To relabel them, give hindsight again.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return buffer
+        return _saving.load(cls, path, mmap_dir=mmap_dir, hindsight=hindsight, device=device)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the contents, the priorities and the random state.
 
         Returns:
-            A dict of arrays and plain values. The large arrays are views and not copies, so they
-                change when the buffer does.
+            A dict of arrays and plain values. On the host, the large arrays are views and not
+                copies, so they change when the buffer does.
         """
         with self._lock:
-            return {
-                "kind": "replay_buffer",
-                "form": self._form(),
-                "n_step": self.n_step,
-                "gamma": self.gamma,
-                "sampler_settings": asdict(self.sampler),
-                "storage": self._storage.state_dict(),
-                "picker": self._picker.state_dict(),
-                "rng": self._rng.bit_generator.state,
-                **({"hindsight": self._relabeller.state_dict()} if self._relabeller else {}),
-            }
+            return _saving.state_of(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replace the contents with those of another buffer.
@@ -408,34 +422,13 @@ class ReplayBuffer:
             CheckpointError: The other buffer differs in its specs, `capacity`, `num_envs`,
                 `frame_stack`, `extras`, kind of sampler or `alpha`.
         """
-        for name, ours in self._form().items():
-            if (saved := state["form"][name]) != ours:
-                found, source = (name, saved, ours), "settings"
-                if name.endswith("_spec"):
-                    found = first_difference(from_json(saved), from_json(ours), name) or found
-                    source = "environment"
-                raise CheckpointError(
-                    "The saved replay buffer's {} is {}, but this one's is {}. ".format(*found)
-                    + f"Use the {source} that it was made with."
-                )
-        self._picker.check_state(state["picker"], state["storage"]["rows"])
         with self._lock:
-            self._storage.load_state_dict(state["storage"])
-            self._picker.load_state_dict(state["picker"])
-            self._rng.bit_generator.state = state["rng"]
-            if self._relabeller:
-                self._relabeller.load_state_dict(state.get("hindsight", {}))
+            _saving.restore(self, state)
 
-    def _form(self) -> dict[str, Any]:
-        return {
-            "capacity": self.capacity,
-            "num_envs": self.num_envs,
-            "frame_stack": self.frame_stack,
-            "obs_spec": self.obs_spec.to_json(),
-            "action_spec": self.action_spec.to_json(),
-            "extras": self._extras_spec.to_json()["spaces"],
-            "sampler": next(n for n, kind in SAMPLERS.items() if isinstance(self.sampler, kind)),
-        }
+    def _host_storage(self, purpose: str) -> Storage:
+        if not isinstance(self._storage, Storage):
+            _refuse_on_device(purpose)
+        return self._storage
 
     def _checked(
         self,
@@ -445,20 +438,21 @@ class ReplayBuffer:
         outcome: Step | Rollout,
         next_obs: Tree,
         extras: Tree,
-    ) -> list[Array]:
-        """Every array of some steps, in the order of the staging views."""
+    ) -> list[Any]:
+        """Every array or tensor of some steps, in the order of the staging views."""
+        cast = self._cast
         if extras is not None or self._extras_spec.spaces:
-            extras = self._extras_spec._cast({} if extras is None else extras, batch, "extras")
+            extras = cast(self._extras_spec, {} if extras is None else extras, batch, "extras")
         next_name = "final_obs" if isinstance(outcome, Step) else "next_obs"
         return [
-            _REWARD._cast(outcome.reward, batch, "reward"),
-            _FLAG._cast(outcome.terminated, batch, "terminated"),
-            _FLAG._cast(outcome.truncated, batch, "truncated"),
+            cast(_REWARD, outcome.reward, batch, "reward"),
+            cast(_FLAG, outcome.terminated, batch, "terminated"),
+            cast(_FLAG, outcome.truncated, batch, "truncated"),
             *self._storage.layout.flatten(
-                self.action_spec._cast(action, batch, "action"),
+                cast(self.action_spec, action, batch, "action"),
                 extras or {},
-                self.obs_spec._cast(obs, batch, "obs"),
-                self.obs_spec._cast(next_obs, batch, next_name),
+                cast(self.obs_spec, obs, batch, "obs"),
+                cast(self.obs_spec, next_obs, batch, next_name),
             ),
         ]
 
@@ -466,16 +460,19 @@ class ReplayBuffer:
         with self._lock:
             for view, array in zip(staging.views, arrays):  # noqa: B905
                 view[...] = array
-            self._picker.append(staging)
+            self._append_staged(staging)
 
     def _sample(self, count: int, length: int | None) -> Batch:
         count = checked_batch_size(count, length or 1)
         with self._lock:
             storage = self._ready_storage()
+            n_step = min(self.n_step, storage.ring)
+            if self._on_device:
+                return self._on_device.sample(count, n_step, self.gamma)
             slots = starts = self._picker.pick(count, length or 1)
             if length:
                 slots = storage.ahead(starts[:, None], np.arange(length))
-            batch = storage.read(slots, min(self.n_step, storage.ring), self.gamma)
+            batch = storage.read(slots, n_step, self.gamma)
             if (relabeller := self._relabeller) and length:  # one goal, from after the last step
                 goal_slots = relabeller.choose_goals(slots[:, -1].copy()).repeat(length)
                 relabeller.relabel(_flattened(batch), slots.ravel(), goal_slots, self.gamma)
@@ -498,14 +495,16 @@ class ReplayBuffer:
         checked_batch_size(count, burn_in + length)
         with self._lock:
             storage = self._ready_storage()
+            if self._on_device:
+                return self._on_device.windows(count, length, burn_in, n_step, self.gamma)
             windows = Windows(storage, self._picker, count, length, burn_in, n_step)
             batch = storage.read(windows.row_slots, n_step, self.gamma)
             if self._relabeller:
                 windows.relabel(batch, self._relabeller, self.gamma)
             return windows.around(batch)
 
-    def _ready_storage(self) -> Storage:
-        if not self._storage.transitions:
+    def _ready_storage(self) -> Rings:
+        if self._storage.is_empty():
             refuse_empty()
         if self._awaits_hindsight:
             raise ValueError(
@@ -539,8 +538,8 @@ def refuse_empty() -> NoReturn:
     raise ValueError("The replay buffer is empty. Add a step before sampling.")
 
 
-def _on_host(values: Any) -> Array:
-    if hasattr(values, "detach"):  # a tensor, told apart without importing torch
-        values = values.detach().cpu()
-        values = (values.double() if values.is_floating_point() else values).numpy()
-    return np.asarray(values)
+def _refuse_on_device(what: str) -> NoReturn:
+    raise ValueError(
+        f"{what} needs a replay buffer on the host, but this one has a device. Make it with "
+        "device=None: it then copies tensors to the host, and batch.to(device) moves them back."
+    )

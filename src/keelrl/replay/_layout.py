@@ -73,6 +73,8 @@ class Layout:
     Attributes:
         is_plain: Observations and actions are single arrays, and there are no extras.
         obs_columns: The tree of an observation, with a `Column` for each leaf.
+        step_columns: A `Column` for each leaf of the action, and then of the extras.
+        assemble: From an array for each of `fields` to the action, extras, obs and next_obs.
         frames: For each observation leaf: its offset in a row, a frame's bytes, and the offsets
             of the staged `obs` and `next_obs`.
         reads: For each array of a batch: its offset in a row, a frame's bytes, its frames, whether
@@ -86,7 +88,7 @@ class Layout:
         self._structure = tuple(leaf_specs(spec) for spec in specs)
         self.is_plain = not any(isinstance(self._structure[i], dict | tuple) for i in (0, 2))
         self.is_plain &= not self._structure[1]
-        self._assemble = _assembler(self._structure)
+        self.assemble = _assembler(self._structure)
         self.staged_bytes = HEADER
         action, extras = self._place("action", 0), self._place("extras", 1)
         self.step_bytes = self.row_bytes = self.staged_bytes
@@ -110,8 +112,12 @@ class Layout:
             for (offset, size, _, _), field in zip(frames, obs, strict=True)
         ]
         self.obs_columns = tree.from_leaves(self._structure[2], columns)
+        self.step_columns = [
+            Column(field.offset, field.nbytes, 1, field.shape, field.dtype)
+            for field in (*action, *extras)
+        ]
 
-        sources = [(field.offset, field.nbytes, 1, 0) for field in (*action, *extras)]
+        sources = [(column.offset, column.frame_bytes, 1, 0) for column in self.step_columns]
         sources += [(*frame[:2], stack, late) for late in (0, 1) for frame in frames]
         self.reads = _table([(*s, f.offset - HEADER) for s, f in zip(sources, self.fields)], 5)  # noqa: B905
         self._outputs = [(f.shape, f.dtype, f.offset - HEADER) for f in self.fields]
@@ -139,7 +145,7 @@ class Layout:
         ]
         if self.is_plain:
             return arrays[0], {}, arrays[1], arrays[2]
-        return self._assemble(iter(arrays))
+        return self.assemble(iter(arrays))
 
     def flatten(self, action: Tree, extras: Tree, obs: Tree, next_obs: Tree) -> list[Array]:
         """The arrays of checked values, in the order of `fields`."""

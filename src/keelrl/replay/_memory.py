@@ -13,19 +13,22 @@ from keelrl._support import gigabytes, memory_limit
 from keelrl.records import Array
 
 
+def require_memory(needed: int, other_remedy: str) -> None:
+    if needed > (limit := memory_limit()):
+        raise MemoryError(
+            f"This replay buffer needs {gigabytes(needed)} of memory, but this process may use "
+            f"{gigabytes(limit)}. Lower its capacity{other_remedy}."
+        )
+
+
 def allocate(shape: tuple[int, int], mmap_dir: Path | None, *, beside: int) -> Array:
     """Zeroed bytes. `beside` more will be needed in memory wherever these are kept.
 
     The system hands out memory on first use, so without a check the failure would come hours in.
     """
     size = shape[0] * shape[1]
-    needed, limit = beside + (0 if mmap_dir else size), memory_limit()
-    if needed > limit:
-        remedy = "" if mmap_dir else ", or keep it in a memory-mapped file by setting mmap_dir"
-        raise MemoryError(
-            f"This replay buffer needs {gigabytes(needed)} of memory, but this process may use "
-            f"{gigabytes(limit)}. Lower its capacity{remedy}."
-        )
+    remedy = "" if mmap_dir else ", or keep it in a memory-mapped file by setting mmap_dir"
+    require_memory(beside + (0 if mmap_dir else size), remedy)
     if mmap_dir is None:
         return np.zeros(shape, np.uint8)
 

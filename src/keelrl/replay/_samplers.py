@@ -11,11 +11,13 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from keelrl._arrays import namespace, to_numpy
 from keelrl._support import fraction
 from keelrl.errors import CheckpointError
 from keelrl.kernels import BoundCall
 from keelrl.records import Array
 from keelrl.replay._layout import EMPTY, LARGEST_WEIGHT, ROUNDS_OF_REJECTION, STATUS, Staging
+from keelrl.replay._rings import Rings
 from keelrl.replay._storage import Storage
 from keelrl.replay._sum_tree import SumTree
 
@@ -66,40 +68,36 @@ SAMPLERS: dict[str, type[Sampler]] = {
 
 
 class Picker(ABC):
-    def __init__(self, storage: Storage, rng: np.random.Generator) -> None:
+    """Slots and weights are arrays on the host, and tensors on a device."""
+
+    def __init__(self, storage: Rings, rng: np.random.Generator) -> None:
         self._storage = storage
         self._rng = rng
-        self._generator = storage.kernels.generator_handle(rng)
-        self._largest = np.ones(1)  # of the weights so far, which new transitions get
 
     @abstractmethod
-    def pick(self, count: int, length: int) -> Array:
+    def pick(self, count: int, length: int) -> Any:
         """Slots at which `length` consecutive transitions start."""
 
-    def importance_weights(self, slots: Array, weights: Array) -> None:  # noqa: B027
+    def importance_weights(self, slots: Any, weights: Any) -> None:  # noqa: B027
         """Correct `weights`, which are 1, for the probabilities that `slots` were drawn with."""
 
-    def pick_windows(self, count: int, length: int) -> tuple[Array, Array]:
+    def pick_windows(self, count: int, length: int) -> tuple[Any, Any]:
         """The ring and the first row's number of windows that each hold a transition.
 
         A picked transition may lie anywhere in its window. So every transition is in `length`
         windows, however near it is to an end of its episode or of its ring.
         """
         rings, numbers = self._storage.numbers(self.pick(count, 1))
-        return rings, numbers - self._rng.integers(length, size=count)
+        return rings, numbers - self._integers(length, count)
 
-    def window_weights(self, slots: Array, is_transition: Array) -> Array:
+    def window_weights(self, slots: Any, is_transition: Any) -> Any:
         """The importance weight of each window. Both arguments are `[window, row]`."""
-        return np.ones(len(slots))
-
-    def append(self, staging: Staging) -> None:
-        """Write staged steps to the storage, and take note of what that changes."""
-        self._storage.append(staging, self._largest)
+        return namespace(slots).ones_like(slots[:, 0])
 
     def reset(self) -> None:  # noqa: B027
         """Take note of all that has been written to the storage without going through `append`."""
 
-    def prioritize(self, slots: Array, errors: Array) -> None:  # noqa: B027
+    def prioritize(self, slots: Any, errors: Any) -> None:  # noqa: B027
         """Take new errors for these slots; those of -1 have been overwritten."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -111,8 +109,73 @@ class Picker(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Called once the storage has been loaded."""
 
+    def _integers(self, high: int, count: int) -> Any:
+        return self._rng.integers(high, size=count)
 
-class BindablePicker(Picker):
+    def _window_counts(self, length: int) -> Any:
+        """How many windows overlap the stored rows of each ring."""
+        heads, ring = self._storage.heads, self._storage.ring
+        return namespace(heads).where(heads < ring, heads, ring) + (length - 1) * (heads > 0)
+
+
+class ByPriority(Picker):
+    """What prioritized pickers share, whichever tree holds their weights."""
+
+    _settings: Prioritized
+    _tree: Any
+    _largest: Any
+
+    def window_weights(self, slots: Any, is_transition: Any) -> Any:
+        return self._corrections((self._tree.weights[slots] * is_transition).sum(1))
+
+    def state_dict(self) -> dict[str, Any]:
+        leaves = to_numpy(self._tree.weights).astype(np.float64, copy=False)
+        weights = [leaves[part] for part in self._storage.filled()]
+        return {"alpha": self._settings.alpha, "largest": self._largest.item(), "weights": weights}
+
+    def check_state(self, state: dict[str, Any], rows: list[Array]) -> None:
+        if state["alpha"] != self._settings.alpha:
+            raise CheckpointError(
+                f"The saved priorities have an alpha of {state['alpha']}, which cannot change."
+            )
+        for weights, ring in zip(state["weights"], rows, strict=True):
+            if not np.array_equal(weights != 0, ring[:, STATUS] != EMPTY):
+                raise CheckpointError("The saved priorities do not match the saved rows.")
+            if (
+                not (weights >= 0).all()
+                or not weights.max(initial=1) <= state["largest"] <= LARGEST_WEIGHT
+            ):
+                raise CheckpointError("The saved priorities are out of range.")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weights = np.zeros(self._storage.slots)
+        for part, saved in zip(self._storage.filled(), state["weights"], strict=True):
+            weights[part] = saved
+        self._tree.replace_all(weights)
+        self._largest[0] = state["largest"]
+
+    def _corrections(self, priorities: Any) -> Any:
+        """The importance weights of draws in proportion to these."""
+        return (priorities.min() / priorities) ** self._exponent()
+
+    def _exponent(self) -> Any:
+        return self._settings.beta
+
+
+class HostPicker(Picker):
+    _storage: Storage
+
+    def __init__(self, storage: Storage, rng: np.random.Generator) -> None:
+        super().__init__(storage, rng)
+        self._generator = storage.kernels.generator_handle(rng)
+        self._largest = np.ones(1)  # of the weights so far, which new transitions get
+
+    def append(self, staging: Staging) -> None:
+        """Write staged steps to the storage, and take note of what that changes."""
+        self._storage.append(staging, self._largest)
+
+
+class BindablePicker(HostPicker):
     """One that also offers its methods as calls that need no Python."""
 
     @abstractmethod
@@ -138,7 +201,7 @@ class UniformPicker(BindablePicker):
     def pick_windows(self, count: int, length: int) -> tuple[Array, Array]:
         """Every window is equally likely, where picking transitions would favour full ones."""
         heads = self._storage.heads
-        ends = np.cumsum(np.minimum(heads, self._storage.ring) + (length - 1) * (heads > 0))
+        ends = np.cumsum(self._window_counts(length))
         rings, firsts = np.empty((2, count), np.int64)
         missing = np.arange(count)
         while len(missing):
@@ -152,7 +215,8 @@ class UniformPicker(BindablePicker):
         return [self._storage.bind_draw(self._rng, slots, on_empty)]
 
 
-class PrioritizedPicker(BindablePicker):
+class PrioritizedPicker(BindablePicker, ByPriority):
+    _tree: SumTree
     BYTES_PER_SLOT = 10
 
     def __init__(self, storage: Storage, rng: np.random.Generator, settings: Prioritized) -> None:
@@ -180,11 +244,6 @@ class PrioritizedPicker(BindablePicker):
     def importance_weights(self, slots: Array, weights: Array) -> None:
         self._beta[0] = self._settings.beta
         self._storage.kernels.importance_weights(self._tree.weights, slots, self._beta, weights)
-
-    def window_weights(self, slots: Array, is_transition: Array) -> Array:
-        priorities = (self._tree.weights[slots] * is_transition).sum(1)
-        weights: Array = (priorities.min() / priorities) ** self._settings.beta
-        return weights
 
     def bind_importance_weights(self, slots: Array, beta: Array, weights: Array) -> list[BoundCall]:
         return [
@@ -215,36 +274,11 @@ class PrioritizedPicker(BindablePicker):
             self._tree.bind_assign(slots, weights),
         ]
 
-    def state_dict(self) -> dict[str, Any]:
-        weights = [self._tree.weights[part] for part in self._storage.filled()]
-        return {"alpha": self._settings.alpha, "largest": self._largest.item(), "weights": weights}
-
-    def check_state(self, state: dict[str, Any], rows: list[Array]) -> None:
-        if state["alpha"] != self._settings.alpha:
-            raise CheckpointError(
-                f"The saved priorities have an alpha of {state['alpha']}, which cannot change."
-            )
-        for weights, ring in zip(state["weights"], rows, strict=True):
-            if not np.array_equal(weights != 0, ring[:, STATUS] != EMPTY):
-                raise CheckpointError("The saved priorities do not match the saved rows.")
-            if (
-                not (weights >= 0).all()
-                or not weights.max(initial=1) <= state["largest"] <= LARGEST_WEIGHT
-            ):
-                raise CheckpointError("The saved priorities are out of range.")
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        weights = np.zeros(self._storage.slots)
-        for part, saved in zip(self._storage.filled(), state["weights"], strict=True):
-            weights[part] = saved
-        self._tree.replace_all(weights)
-        self._largest[0] = state["largest"]
-
     def _draw_usable(self, count: int, length: int) -> Array:
         return self._storage.usable(self._tree.draw(self._generator, count), length)
 
 
-class WithoutReplacementPicker(Picker):
+class WithoutReplacementPicker(HostPicker):
     """Keeps ids and not slots, so that a row which is overwritten meanwhile is skipped."""
 
     def __init__(self, storage: Storage, rng: np.random.Generator) -> None:
@@ -273,7 +307,7 @@ class WithoutReplacementPicker(Picker):
         self._length, self._remaining = state["length"], np.array(state["remaining"], np.int64)
 
 
-def make_picker(sampler: Sampler, storage: Storage, rng: np.random.Generator) -> Picker:
+def make_picker(sampler: Sampler, storage: Storage, rng: np.random.Generator) -> HostPicker:
     if isinstance(sampler, Prioritized):
         return PrioritizedPicker(storage, rng, sampler)
     return (UniformPicker if isinstance(sampler, Uniform) else WithoutReplacementPicker)(

@@ -1,9 +1,4 @@
-"""One ring of packed rows for each environment.
-
-An episode of L steps takes L + 1 rows, so a step's next observation is the next row's. With a
-stack of k frames it takes k - 1 more, for the older frames of its first observation. A row's id is
-its number in its environment's whole history, so an id is never used twice.
-"""
+"""The rings as packed rows in the host's memory, which compiled loops write and read."""
 
 from __future__ import annotations
 
@@ -14,7 +9,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from keelrl.errors import CheckpointError
 from keelrl.kernels import BoundCall
 from keelrl.records import Array, Batch
 from keelrl.replay._kernels import replay_kernels, run_kernels
@@ -25,7 +19,6 @@ from keelrl.replay._layout import (
     NOT_FINITE,
     REWARD,
     STATUS,
-    STATUS_COLUMN,
     STEP,
     TERMINAL,
     TRANSITIONS,
@@ -34,19 +27,18 @@ from keelrl.replay._layout import (
     Staging,
 )
 from keelrl.replay._memory import allocate
+from keelrl.replay._rings import Rings
 from keelrl.replay._runs import Runs
 from keelrl.tree import Tree, map_leaves
 
 
-class Storage:
+class Storage(Rings):
     """Its arrays are only ever changed in place, because bound calls hold their addresses."""
 
     def __init__(
         self, layout: Layout, num_envs: int, ring: int, mmap_dir: Path | None, extra_bytes: int
     ) -> None:
-        self.layout = layout
-        self.ring = ring
-        self.slots = num_envs * ring
+        super().__init__(layout, num_envs, ring)
         self._rows = allocate((self.slots, layout.row_bytes), mmap_dir, beside=extra_bytes)
         self._heads = np.zeros(num_envs, np.int64)
         self._is_open = np.zeros(num_envs, np.bool_)
@@ -62,10 +54,11 @@ class Storage:
         count: int = self._counters.item(TRANSITIONS)
         return count
 
-    @property
-    def heads(self) -> Array:
-        """How many rows each ring has ever written. A row's number is its place in that count."""
-        return self._heads
+    def is_empty(self) -> bool:
+        return not self._counters.item(TRANSITIONS)
+
+    def arange(self, count: int) -> Array:
+        return np.arange(count)
 
     def append(self, staging: Staging, new_weight: Array) -> None:
         """Write the staged steps, all or none, and fill in `staging.changed` and its weights."""
@@ -183,37 +176,6 @@ class Storage:
             )
         return starts
 
-    def filled(self) -> list[slice]:
-        """The slots that have been written, one range for each environment."""
-        return self._ranges(self._heads)
-
-    def ids(self, slots: Array) -> Array:
-        rings, numbers = self.numbers(slots)
-        ids: Array = numbers * len(self._heads) + rings
-        return ids
-
-    def numbers(self, slots: Array) -> tuple[Array, Array]:
-        """The ring of each slot, and the number of the row that it holds."""
-        rings, position = np.divmod(slots, self.ring)
-        newest = self._heads[rings] - 1
-        return rings, newest - (newest - position) % self.ring
-
-    def ahead(self, slots: Array, steps: Any) -> Array:
-        """The slots so many rows on, around their rings."""
-        position = slots % self.ring
-        later: Array = slots - position + (position + steps) % self.ring
-        return later
-
-    def span(self, rings: Array, firsts: Array, length: int) -> tuple[Array, Array]:
-        """The slots of `length` rows from each number on, and which of them hold transitions.
-
-        The numbers may be of rows that have been overwritten, or are not written yet.
-        """
-        numbers, heads = firsts[:, None] + np.arange(length), self._heads[rings][:, None]
-        slots = numbers % self.ring + rings[:, None] * self.ring
-        is_stored = (numbers < heads) & (numbers >= np.maximum(heads - self.ring, 0))
-        return slots, is_stored & (self.gather(STATUS_COLUMN, slots) != EMPTY)
-
     def gather(self, columns: Tree, slots: Array, *, is_next: bool = False) -> Tree:
         """A new array `[*slots.shape, ...]` for each `Column` of a tree.
 
@@ -281,33 +243,16 @@ class Storage:
             extras=extras,
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "heads": self._heads.copy(),
-            "is_open": self._is_open.copy(),
-            "rows": [self._rows[part] for part in self.filled()],
-        }
+    def _packed_rows(self) -> Array:
+        return self._rows
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        heads, saved = np.asarray(state["heads"], np.int64), state["rows"]
+    def _load(self, heads: Array, is_open: Array, rows: list[Array]) -> None:
         parts = self._ranges(heads)
-        if (
-            not heads.shape == np.shape(state["is_open"]) == self._heads.shape
-            or not 0 <= heads.min() <= heads.max() < 2**62 // len(heads)
-            or [np.shape(rows) for rows in saved] != [self._rows[part].shape for part in parts]
-        ):
-            raise CheckpointError("The saved rows do not fit this replay buffer's rings.")
-        for old, part, rows in zip(self.filled(), parts, saved, strict=True):
-            self._rows[part] = rows  # first, since they may be views of these very rows
+        for old, part, saved in zip(self.filled(), parts, rows, strict=True):
+            self._rows[part] = saved  # first, since they may be views of these very rows
             self._rows[part.stop : old.stop] = 0
-        self._heads[:], self._is_open[:] = heads, state["is_open"]
+        self._heads[:], self._is_open[:] = heads, is_open
         self._counters[TRANSITIONS] = sum(int(self.is_transition(part).sum()) for part in parts)
-
-    def _ranges(self, heads: Array) -> list[slice]:
-        return [
-            slice(env * self.ring, env * self.ring + min(head, self.ring))
-            for env, head in enumerate(heads.ravel().tolist())
-        ]
 
     def _refuse_steps(self, staging: Staging) -> NoReturn:
         kind, index, field = self._counters[FAULT:].tolist()

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from keelrl import tree
+from keelrl._arrays import namespace
 from keelrl.records import Array, Batch, Context
 from keelrl.replay._relabelling import REAL, Relabeller
+from keelrl.replay._rings import Rings
 from keelrl.replay._samplers import Picker
-from keelrl.replay._storage import Storage
 from keelrl.tree import Tree
 
 
@@ -13,7 +15,7 @@ class Windows:
     """A draw of `count` windows, which may run across the ends of episodes and of their rings.
 
     Each has `burn_in` steps, then `length` places for transitions, and then `n_step` more steps
-    for the last of those to bootstrap from.
+    for the last of those to bootstrap from. All but `relabel` serves arrays and tensors alike.
 
     Attributes:
         slots: Of each step's observation, `[window, step]`. Where a step has none, a real one
@@ -26,7 +28,7 @@ class Windows:
     """
 
     def __init__(
-        self, storage: Storage, picker: Picker, count: int, length: int, burn_in: int, n_step: int
+        self, storage: Rings, picker: Picker, count: int, length: int, burn_in: int, n_step: int
     ) -> None:
         self._storage, self._burn_in = storage, burn_in
         rings, firsts = picker.pick_windows(count, length)
@@ -37,11 +39,12 @@ class Windows:
         follows, is_transition, slots = is_transition[:, :-1], is_transition[:, 1:], slots[:, 1:]
         places = slice(burn_in, burn_in + length)
         self.starts, self.is_real = ~follows, is_transition[:, places]
-        first_real = self.is_real.argmax(1)
-        stand_ins = slots[np.arange(count), burn_in + first_real][:, None]
-        self.slots = np.where(follows | is_transition, slots, stand_ins)
-        self.positions = np.where(self.is_real, np.arange(length), first_real[:, None])
-        self.row_slots = np.where(self.is_real, slots[:, places], stand_ins).ravel()
+        where = namespace(slots).where
+        first_real = (1 * self.is_real).argmax(1)  # torch has no argmax of booleans
+        stand_ins = slots[storage.arange(count), burn_in + first_real][:, None]
+        self.slots = where(follows | is_transition, slots, stand_ins)
+        self.positions = where(self.is_real, storage.arange(length), first_real[:, None])
+        self.row_slots = where(self.is_real, slots[:, places], stand_ins).ravel()
         self._weights = picker.window_weights(slots[:, places], self.is_real)
         self._goals: tuple[Relabeller, Array] | None = None
 
@@ -61,7 +64,7 @@ class Windows:
     def around(self, batch: Batch) -> Batch:
         """Put the observations of `batch`, which was read at `row_slots`, in their windows."""
         # Padding counts for nothing, and a mean over all rows is the mean over the real ones.
-        scale = self.is_real.size / np.count_nonzero(self.is_real)
+        scale = len(self.row_slots) / namespace(self.is_real).count_nonzero(self.is_real)
         batch.weight[:] = (self.is_real * (scale * self._weights[:, None])).ravel()
         # One window for both, so that an algorithm can join them, as CrossQ does.
         steps = {"window": self._steps(slice(self._burn_in, None))}
@@ -77,4 +80,4 @@ class Windows:
         if self._goals:
             relabeller, goal_slots = self._goals
             relabeller.put_goals(obs, goal_slots[:, part])
-        return {"obs": obs, "starts": self.starts[:, part].copy()}
+        return {"obs": obs, "starts": tree.copy(self.starts[:, part])}

@@ -1,0 +1,1 @@
+"""Replay in tensors. Nothing here waits for the device, except to count, save or load."""
