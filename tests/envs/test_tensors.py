@@ -53,13 +53,14 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("make", BATCHES.values(), ids=BATCHES)
-def test_tensors_become_arrays(make):
+def test_tensors_become_arrays_unless_the_batch_itself_gives_them(make):
     env = make()
-    assert type(env.reset(seed=0)) is np.ndarray
+    kind = torch.Tensor if make is BATCHES["a batch of its own"] else np.ndarray
+    assert type(env.reset(seed=0)) is kind
     steps = [env.step([0] * env.num_envs) for _ in range(4)]
     rows = [(each.obs[0, 0], each.final_obs[0, 0], each.truncated[0]) for each in steps]
     assert rows == [(1, 1, False), (2, 2, False), (0, 3, True), (1, 1, False)]
-    assert {each.reward[0] for each in steps} == {1}
+    assert {float(each.reward[0]) for each in steps} == {1}
 
 
 def test_nested_tensors_and_those_in_info_become_arrays():

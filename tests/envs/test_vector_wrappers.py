@@ -12,6 +12,7 @@ from gymnasium.wrappers import vector
 from toys import Counter, Walk
 
 from keelrl import make_env, tree
+from keelrl.envs import on_host
 from keelrl.envs._tensors import to_numpy
 
 NEXT_STEP, SAME_STEP, DISABLED = (AutoresetMode(v) for v in ("NextStep", "SameStep", "Disabled"))
@@ -106,7 +107,7 @@ def alone(env, mode, to_actions=np.asarray):
 
 
 def through_keelrl(env, steps=STEPS):
-    batch = make_env(env)
+    batch = on_host(make_env(env))
     obs, rows = batch.reset(), [[] for _ in range(env.num_envs)]
     for count in range(steps):
         step = batch.step(action_at([count] * env.num_envs))

@@ -14,6 +14,7 @@ _PACKAGES = {
     "ray": ("ray",),
     "tensorboard": ("tensorboard",),
     "torchrl": ("torchrl",),
+    "vmas": ("vmas",),
     "video": ("pillow", "imageio-ffmpeg", "gymnasium[classic-control]"),
 }
 

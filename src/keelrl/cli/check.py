@@ -9,7 +9,9 @@ from keelrl.cli._parser import Parser, number
 
 def run(argv: Sequence[str]) -> int:
     parser = Parser("check", "Play random actions in an environment, and list its faults.")
-    parser.add_argument("env", metavar="ENV", help="an id, a PettingZoo module, or file.py:name")
+    parser.add_argument(
+        "env", metavar="ENV", help="an id, a PettingZoo module, vmas:scenario, or file.py:name"
+    )
     parser.add_argument(
         "--steps", type=number, default=1000, metavar="N", help="in each play (1000)"
     )

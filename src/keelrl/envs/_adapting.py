@@ -9,7 +9,7 @@ from keelrl.envs._base import Env
 from keelrl.envs._episode_log import EpisodeLog
 from keelrl.envs._masking import MaskedEnv, lacks_mask
 from keelrl.envs._pettingzoo import is_pettingzoo, joint_env
-from keelrl.envs._vector.adapter import VectorAdapter
+from keelrl.envs._play import agent_specs
 from keelrl.specs import MASK, Composite, Spec, discrete_sizes, mask_frames
 
 # Whether to keep episodes for a replay, or what tells that from the observation and action spec.
@@ -35,13 +35,21 @@ class Adaptation:
 
     def check_batch(self, env: Env) -> None:
         """Refuse a batch whose single environments cannot be given the adapter that they need."""
-        if not self._needs_mask(env.obs_spec, env.action_spec):
+        specs = agent_specs(env).values()
+        if not (self.masked and all(mask_frames(*each) is None for each in specs)):
             return
-        if isinstance(env, VectorAdapter):
+        self._needs_mask(env.obs_spec, env.action_spec)  # which refuses continuous actions
+        if (env._inner or env)._vector_env is not None:
             raise ValueError(
                 "masked cannot take the masks from a vector environment, whose own resets can "
                 "hide the mask of an episode's first or last observation. Give the id or a "
                 f"factory of single environments, or put the mask in obs[{MASK!r}]."
+            )
+        if env.device is not None:
+            raise ValueError(
+                f"masked is set, but the observations of {env._describe()} hold no action mask, "
+                "and a simulator's own resets hide the mask of an episode's last observation. Put "
+                f"it in the observation, under {MASK!r}, or leave masked out."
             )
         raise ValueError(
             f"An action mask is needed, but the observations of this batch ({env._describe()}) "

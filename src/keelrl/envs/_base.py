@@ -150,6 +150,8 @@ class Env(ABC):
         cannot be called, its value is returned. With workers, the arguments and results are
         copied between processes, and `worker_timeout` limits the call as it does a step.
         What a call changes is not saved in a checkpoint, and is lost if a worker is restarted.
+        A simulator that holds all its environments in one object is called once, and the result
+        is repeated.
 
         Args:
             name: The name of the method or attribute.
@@ -274,10 +276,13 @@ class Env(ABC):
         self._require_finite(step.obs, "obs")
         self._require_finite(step.reward, "reward")
         if watch := self._key_watch:
-            for key, message in watch.verdicts(step.terminated | step.truncated).items():
-                self._warn(f"info key {key}", message)
-            self._key_watch = watch if watch.missing else None
+            self._watch_keys(watch, step.terminated | step.truncated)
         return step
+
+    def _watch_keys(self, watch: KeyWatch, ended: Any) -> None:
+        for key, message in watch.verdicts(ended).items():
+            self._warn(f"info key {key}", message)
+        self._key_watch = watch if watch.missing else None
 
     def _end_key_watch(self) -> None:
         for key, message in (self._key_watch.last_verdicts() if self._key_watch else {}).items():

@@ -20,6 +20,7 @@ from keelrl.envs._ids import IN_TORCH, InTorch
 from keelrl.envs._key_watch import KeyWatch
 from keelrl.envs._robotics import mend_joint_types
 from keelrl.envs._serial import SerialEnv
+from keelrl.envs._simulators import NOT_IN_WORKERS, simulator_batch
 from keelrl.envs._single import SingleEnv
 from keelrl.envs._vector.adapter import VectorAdapter
 
@@ -63,6 +64,10 @@ def build_batch(
             )
         elif isinstance(first, Env):
             env = first
+        elif simulator := simulator_batch(first, info_keys, state=adaptation.state):
+            if is_shard:
+                raise ValueError(NOT_IN_WORKERS)
+            env = simulator
         elif isinstance(first, gymnasium.vector.VectorEnv):
             env = VectorAdapter(first, info_keys)
         elif not (hasattr(first, "reset") and hasattr(first, "step")):
@@ -81,14 +86,15 @@ def build_batch(
                 f"There is no torch version of {first}. Use backend 'auto', give a simulator that "
                 f"gives tensors, or choose from: {', '.join(IN_TORCH)}."
             )
-        if env.agents is None:
+        if env.agents is None or env.device is not None:
             adaptation.check_batch(env)
         if info_keys and env is not first and not isinstance(env, AtariEnv):  # which knows its keys
-            env._key_watch = KeyWatch(info_keys, env.num_envs)
+            (env._inner or env)._key_watch = KeyWatch(info_keys, env.num_envs)
         if num_envs not in (None, env.num_envs):
+            wanted = "of single environments" if env.device is None else "that takes num_envs"
             raise ValueError(
                 f"num_envs is {num_envs}, but the environment given is a batch of {env.num_envs}. "
-                "Leave num_envs out, or give a factory of single environments."
+                f"Leave num_envs out, or give a factory {wanted}."
             )
         on_failure.pop_all()
     return env

@@ -17,11 +17,13 @@ from keelrl import tree
 from keelrl._support import whole_number
 from keelrl.envs._adapter import without_adapters
 from keelrl.envs._base import Env, EnvWarning
+from keelrl.envs._on_host import on_host
 from keelrl.envs._play import SEED, Play, agent_specs, play
 from keelrl.envs._serial import SerialEnv
 from keelrl.envs._source import EnvSource
 from keelrl.envs._statistics import frozen_statistics, pooled_statistics, read_statistics
 from keelrl.envs._tensors import are_equal, copied
+from keelrl.envs._vector.adapter import VectorAdapter
 from keelrl.errors import EnvError
 from keelrl.specs import MASK, Box, discrete_sizes, leaf_specs, mask_frames
 
@@ -56,7 +58,7 @@ def check_env(env: Any, *, steps: int = 1000, info_keys: Sequence[str] = ()) -> 
     It plays random actions twice from the same seed. It checks what `reset` and `step` return,
     the shapes, dtypes and bounds, that nothing is NaN, that each episode's last observation
     arrives, that both plays give the same results, and that two copies share no state.
-    It obeys an action mask, and takes PettingZoo's environments too.
+    It obeys an action mask, and takes PettingZoo's environments and simulators of tensors too.
     `keelrl check` does the same, and also notes what is allowed but often a mistake.
 
     Args:
@@ -88,7 +90,10 @@ def examine_env(env: Any, *, steps: int, info_keys: Sequence[str]) -> Findings:
             except EnvError as error:  # a game is tried out as it is opened
                 found.problems["fault"] = str(error)
                 return found
-            first = _examine_batch(batch, steps, found)
+            # A vector environment under a conversion to tensors is best examined as it is.
+            is_converted = batch.device is not None and isinstance(batch._inner, VectorAdapter)
+            view: Any = batch._inner if is_converted else on_host(batch)
+            first = _examine_batch(view, steps, found, batch.device)
         if first and isinstance(batch, SerialEnv) and not (source.is_live or found.problems):
             _examine_two_copies(source, first, found)
     return found
@@ -108,7 +113,7 @@ def _is_mask_outside(batch: Env, found: Findings) -> bool:
     return offer is not None
 
 
-def _examine_batch(batch: Env, steps: int, found: Findings) -> Play | None:
+def _examine_batch(batch: Env, steps: int, found: Findings, device: Any) -> Play | None:
     statistics, first = read_statistics(batch), None
     try:
         with _held_still(batch):
@@ -116,7 +121,15 @@ def _examine_batch(batch: Env, steps: int, found: Findings) -> Play | None:
             found.steps, found.episodes = steps * batch.num_envs, len(first.lengths)
             second = play(batch, steps, found.problems)
             batch._end_key_watch()
-            if where := first.departure_of(second):
+            batch._settle()
+            if (where := first.departure_of(second)) and device is not None:
+                # A GPU's physics need not repeat itself, however it is seeded.
+                (found.problems if device.type == "cpu" else found.notes)["seed"] = (
+                    f"The same seed and actions gave different results at {where}. Draw all "
+                    "randomness from a generator that the seed sets, and let reset clear "
+                    "everything that step changes."
+                )
+            elif where:
                 seeding = (
                     "Call super().reset(seed=seed), draw all randomness from self.np_random"
                     if batch.agents is None
@@ -126,7 +139,7 @@ def _examine_batch(batch: Env, steps: int, found: Findings) -> Play | None:
                     f"The same seed and actions gave different results at {where}. {seeding}, "
                     "and let reset clear everything that step changes."
                 )
-            _examine_arrays(batch, found)
+            _examine_arrays(batch, found, device)
         _note_what_was_played(batch, first, found.notes)
         _note_agents_and_masks(batch, first, found.notes)
     except EnvError as error:
@@ -148,8 +161,8 @@ def _held_still(batch: Env) -> AbstractContextManager[None]:
     return frozen_statistics(batch, pooled_statistics(read_statistics(batch)))
 
 
-def _examine_arrays(batch: Env, found: Findings) -> None:
-    if getattr(batch, "_device", None) is not None:
+def _examine_arrays(batch: Env, found: Findings, device: Any) -> None:
+    if device is None and getattr(batch, "_device", None) is not None:
         found.notes["tensors"] = "The observations are tensors, which keelrl copies to NumPy."
     if batch.agents or not any(batch._visit(_overwrites_observations, [None] * batch.num_envs)):
         return

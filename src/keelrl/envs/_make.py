@@ -23,23 +23,31 @@ def make_env(
 
     Args:
         env: A Gymnasium id, environment or vector environment; a PettingZoo id, module or
-            environment; a `Dynamics`; a function or class that returns one of those objects when
-            called with no arguments; or "file.py:name" or "module:name" for one of these.
+            environment; a `Dynamics`; a simulator that gives tensors, which is a TorchRL `EnvBase`,
+            a VMAS environment or "vmas:scenario", an Isaac Lab environment or rsl_rl's `VecEnv`;
+            a function or class that returns one of those objects; or "file.py:name" or
+            "module:name" for one of these. A function is called with no arguments, unless it has
+            a parameter `num_envs`. It then makes the whole batch, and gets `num_envs`, and also
+            `device` if it has that parameter.
         num_envs: How many environments to make. The default is 1, or the size of the vector
-            environment that is given.
+            environment or simulator that is given.
         workers: The number of processes to split the environments between. With 0, they step in
-            this process.
+            this process, as a simulator that gives tensors must.
         backend: For an id, "auto" uses the compiled version if there is one, "compiled" requires
-            it, and "gymnasium" uses Gymnasium's own.
+            it, and "gymnasium" uses Gymnasium's own. "torch" gives CartPole or Pendulum as tensors.
         info_keys: The entries of the environments' `info` dicts to put in `Step.info`.
         worker_timeout: The seconds that a worker may take over a step, a reset or a `call`.
         restart_workers: Replace a worker that dies or times out, instead of raising an error.
             Its episodes end as truncated, in a step that `Step.info["restarted"]` marks.
         masked: Put the action mask from `info["action_mask"]` or `action_masks()` in the
             observation, which becomes `{"observation": obs, "action_mask": mask}`.
+        device: Where to put the environments of backend "torch", of "vmas:scenario", or of a
+            function that takes it. The default is the CPU, or the function's own. It does not move
+            other environments.
 
     Returns:
-        The batch. Call `reset` before the first `step`.
+        The batch. Call `reset` before the first `step`. If the environments give tensors, its
+            `device` is theirs, and its observations and `Step`s hold tensors on it.
 
     Raises:
         ValueError: The id or name is unknown, or the arguments conflict. For example, an

@@ -19,6 +19,7 @@ class _OnHost(Env):
         super().__init__(env.obs_spec, env.action_spec, env.num_envs)
         self._inner: Env = env
         self.agents, self._name, self._simulator = env.agents, env._name, env._simulator
+        self._faults, self._warned = env._faults, env._warned
 
     def reset(self, *, seed: int | None = None) -> Tree:
         obs = self._arrays(self._inner.reset(seed=seed))
@@ -52,6 +53,9 @@ class _OnHost(Env):
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._inner.call(name, *args, **kwargs)
+
+    def _end_key_watch(self) -> None:
+        self._inner._end_key_watch()
 
     def _close(self) -> None:
         self._inner.close()

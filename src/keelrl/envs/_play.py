@@ -42,7 +42,8 @@ def play(env: Env, steps: int, problems: dict[str, str], rows: slice = slice(Non
 
     def check_bounds(obs: Tree, when: str) -> None:
         for (name, spec), values in zip(specs, tree.leaves(obs), strict=True):
-            for value in values:
+            is_inside = (values >= spec.low) & (values <= spec.high)
+            for value in values[~is_inside.reshape(len(values), -1).all(1)][:1]:
                 try:
                     spec.check(value, name=name)
                 except ValueError as error:

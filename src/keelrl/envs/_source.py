@@ -32,7 +32,9 @@ from keelrl.envs._batch import build_batch, is_factory, takes_num_envs
 from keelrl.envs._camera import Camera, filming
 from keelrl.envs._dynamics import Dynamics
 from keelrl.envs._ids import Registered, full_id, implementation_of
+from keelrl.envs._on_host import on_host
 from keelrl.envs._pettingzoo.names import Named, find_named, find_registered
+from keelrl.envs._simulators import NOT_IN_WORKERS, VMAS_PREFIX, find_scenario, is_simulator
 from keelrl.envs._stacking import FrameStack, require_one_agent, slides
 from keelrl.specs import is_shaped_as_stacks
 
@@ -72,6 +74,8 @@ class EnvSource:
         if is_file_source(env):
             path, name = split_source(env, "environment")
             return cls(f"{path}:{name}", _file=path)
+        if named := find_scenario(env):
+            return cls(named.name, named.factory, _named=named)
         try:
             return cls(full_id(env))
         except ValueError:
@@ -114,7 +118,7 @@ class EnvSource:
 
     @property
     def task(self) -> str | None:
-        """The key of its presets: "atari", "mujoco", or the id or game without its module.
+        """The key of its presets: "atari", "mujoco", "vmas:name", or the bare id or game.
 
         None for an object or a file.
         """
@@ -176,6 +180,8 @@ class EnvSource:
         options: dict[str, Any] = {"backend": backend, "info_keys": tuple(info_keys)}
         if workers and backend == "torch":
             raise ValueError("backend 'torch' steps all environments at once. Leave workers out.")
+        if workers and self._is_simulator:
+            raise ValueError(NOT_IN_WORKERS)
         if workers > count:
             raise ValueError(
                 f"{workers} workers need an environment each, but num_envs is {count}. "
@@ -213,10 +219,11 @@ class EnvSource:
         if frame_stack > 1 and unless_stacked and is_shaped_as_stacks(env.obs_spec, frame_stack):
             if self.task == "atari":
                 return env
-            with nullcontext() if self.is_live else env:
-                if slides(env):
+            is_kept = self.is_live or env._simulator.is_only_instance
+            with nullcontext() if is_kept else env:
+                if slides(on_host(env)):
                     frame_stack = 1
-            if not self.is_live:  # anew, since its wrappers have counted those steps
+            if not is_kept:  # anew, since its wrappers have counted those steps
                 env = build()
         return env if frame_stack == 1 else FrameStack(env, frame_stack)
 
@@ -253,10 +260,12 @@ class EnvSource:
 
     def pack(self, backend: str) -> bytes:
         """For `unpack` in another process. An id is resolved here, and a file is run there."""
+        if self._is_simulator:
+            raise ValueError(NOT_IN_WORKERS)
         if self.is_live:
             raise ValueError(
                 f"{self.name or self._object} is a live environment, which cannot move to another "
-                "process. Give an id, or a factory of single environments."
+                "process. Give an id or a factory of single environments, or leave workers out."
             )
         source = self.name if self._file else self._under(backend)
         return _pickling.pack((source, self._adaptation))
@@ -270,6 +279,11 @@ class EnvSource:
     def _is_id(self) -> bool:
         """Whether its name is Gymnasium's id, with or without a module."""
         return bool(self.name) and not (self._file or self._named)
+
+    @property
+    def _is_simulator(self) -> bool:
+        """Whether it is known to give tensors, before anything is made."""
+        return is_simulator(self._object) or (self.name or "").startswith(VMAS_PREFIX)
 
     def _stackable(self, env: Env, frames: int) -> Env:
         with ExitStack() as on_failure:

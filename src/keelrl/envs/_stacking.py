@@ -1,13 +1,15 @@
 """Shows each environment's latest observations together, so that a policy can see motion."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import is_tensor, namespace, rows_of, to_device, to_numpy
 from keelrl.envs._atari import AtariEnv
 from keelrl.envs._base import Env
-from keelrl.records import Array, Step
+from keelrl.records import Step
 from keelrl.specs import (
     leaf_specs,
     stacked_spec,
@@ -27,6 +29,7 @@ class FrameStack(Env):
         super().__init__(stacked_spec(env.obs_spec, frames), env.action_spec, env.num_envs)
         self._inner: Env = env
         self._name, self.frames = env._name, frames
+        self.device, self._simulator = env.device, env._simulator
         self._stacks: Tree = None
 
     def reset(self, *, seed: int | None = None) -> Tree:
@@ -36,10 +39,8 @@ class FrameStack(Env):
     def step(self, actions: Tree) -> Step:
         step = self._inner.step(actions)
         step.final_obs = tree.map_leaves(_moved_on, self._stacks, step.final_obs)
-        self._stacks = tree.copy(step.final_obs)
-        if (ended := step.terminated | step.truncated).any():
-            firsts = tree.map_leaves(self._repeated, tree.take(step.obs, ended))
-            tree.put(self._stacks, ended, firsts)
+        restarted = partial(_restarted, step.terminated | step.truncated)
+        self._stacks = tree.map_leaves(restarted, step.final_obs, step.obs)
         step.obs = tree.copy(self._stacks)
         return step
 
@@ -47,12 +48,15 @@ class FrameStack(Env):
 
     def state_dict(self) -> dict[str, Any] | None:
         inner = self._inner.state_dict()
-        return inner and {"inner": inner, "stacks": tree.leaves(tree.copy(self._stacks))}
+        if not inner:
+            return inner
+        return {"inner": inner, "stacks": [*map(to_numpy, tree.leaves(tree.copy(self._stacks)))]}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> bool:
         if state is None or not self._inner.load_state_dict(state.get("inner")):
             return False
-        self._stacks = tree.copy(tree.from_leaves(leaf_specs(self.obs_spec), state["stacks"]))
+        stacks = (to_device(np.array(stack), self.device) for stack in state["stacks"])
+        self._stacks = tree.from_leaves(leaf_specs(self.obs_spec), stacks)
         return True
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -64,8 +68,8 @@ class FrameStack(Env):
     def _describe(self) -> str:
         return f"{self._inner._describe()}, {self.frames} frames"
 
-    def _repeated(self, obs: Array) -> Array:
-        return np.repeat(obs[:, None], self.frames, 1)
+    def _repeated(self, obs: Any) -> Any:
+        return namespace(obs).stack([obs] * self.frames, 1)
 
 
 def require_one_agent(env: Env, frames: int) -> None:
@@ -97,5 +101,15 @@ def slides(env: Env) -> bool:
     return changes > 0 or any(len(leaf.shape) > 1 for leaf in tree.leaves(leaf_specs(env.obs_spec)))
 
 
-def _moved_on(stacks: Array, newest: Array) -> Array:
-    return np.concatenate([stacks[:, 1:], newest[:, None]], 1)
+def _moved_on(stacks: Any, newest: Any) -> Any:
+    return namespace(stacks).concatenate([stacks[:, 1:], newest[:, None]], 1)
+
+
+def _restarted(ended: Any, stacks: Any, firsts: Any) -> Any:
+    """A copy, in which each ended row holds only the next episode's first observation."""
+    if is_tensor(stacks):  # indexing by a mask would wait for the device
+        return firsts[:, None].where(rows_of(ended, stacks), stacks)
+    stacks = stacks.copy()
+    if ended.any():
+        stacks[ended] = firsts[ended][:, None]
+    return stacks

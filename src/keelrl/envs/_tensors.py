@@ -15,6 +15,10 @@ from keelrl.errors import EnvError
 from keelrl.records import Step
 from keelrl.tree import Tree
 
+RESET_AGAIN = (
+    "The environment refused its first action and was reset again, so the first step does not "
+    "follow from the first observation."
+)
 _CONVERTERS = ("NumpyToTorch", "JaxToTorch")  # by name, since importing them imports torch
 
 
@@ -30,8 +34,7 @@ class PythonEnv(Env):
         self._device: Any = None  # of its observations, once one has been a tensor
         self._takes_tensors: bool | None = None  # until a step has shown it
         self._start: tuple[list[int] | None, Tree] | None = None  # of the reset before that step
-        classes = (each for layer in layers(outermost) for each in type(layer).__mro__)
-        self._has_converter = any(each.__name__ in _CONVERTERS for each in classes)
+        self._has_converter = converter_in(outermost) is not None
 
     @abstractmethod
     def _reset_all(self, seeds: list[int] | None) -> Tree: ...
@@ -62,9 +65,8 @@ class PythonEnv(Env):
         if not has_same_start:
             self._warn(
                 "action form",
-                "The environment refused its first action and was reset again, so the first step "
-                "does not follow from the first observation. Let it take NumPy actions, by "
-                "calling torch.as_tensor on them, or reset it with a seed.",
+                f"{RESET_AGAIN} Let it take NumPy actions, by calling torch.as_tensor on them, or "
+                "reset it with a seed.",
             )
         return step
 
@@ -88,6 +90,12 @@ class PythonEnv(Env):
         if is_tensor(leaf):
             self._device = leaf.device
         return to_numpy(leaf)
+
+
+def converter_in(env: Any) -> Any:
+    """The wrapper of Gymnasium's that turns its values into tensors, or None."""
+    pairs = ((layer, each) for layer in layers(env) for each in type(layer).__mro__)
+    return next((layer for layer, each in pairs if each.__name__ in _CONVERTERS), None)
 
 
 def copied(value: Any) -> Any:

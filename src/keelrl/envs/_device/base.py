@@ -37,6 +37,8 @@ class TensorEnv(Env):
         return _conformed(self._action_forms, actions, "actions")
 
     def _checked(self, step: Step) -> Step:
+        if watch := self._key_watch:
+            self._watch_keys(watch, ended=False)  # the host does not know
         return step
 
     def _require_finite(self, values: Tree, name: str) -> None:

@@ -71,16 +71,8 @@ class JointEnv(Adapter, ABC):
             raise EnvError(f"As the game was tried out: {error}") from None
         self._has_state = state_spec is not None
 
-        shape = (len(self._agents),)
-        flags = Box(0, 1, shape, np.bool_)
-        self.observation_space = Composite(
-            {} if state_spec is None else {"state": state_spec},
-            observations={agent.name: agent.obs_spec for agent in self._agents},
-            acts=flags,
-            reward=Box(-np.inf, np.inf, shape),
-            terminated=flags,
-            truncated=flags,
-        ).to_gymnasium()
+        obs_specs = {agent.name: agent.obs_spec for agent in self._agents}
+        self.observation_space = joint_spec(obs_specs, state_spec).to_gymnasium()
         actions = Composite({agent.name: agent.action_spec for agent in self._agents})
         self.action_space = actions.to_gymnasium()
 
@@ -301,6 +293,19 @@ class JointEnv(Adapter, ABC):
         if (space := getattr(self.env, "state_space", None)) is not None:
             return as_spec(space() if callable(space) else space)
         return as_spec(tree.map_leaves(_box_like, state))
+
+
+def joint_spec(obs_specs: dict[str, Spec], state_spec: Spec | None) -> Spec:
+    shape = (len(obs_specs),)
+    flags = Box(0, 1, shape, np.bool_)
+    return Composite(
+        {} if state_spec is None else {"state": state_spec},
+        observations=obs_specs,
+        acts=flags,
+        reward=Box(-np.inf, np.inf, shape),
+        terminated=flags,
+        truncated=flags,
+    )
 
 
 def _mask_in(info: Any) -> Any:

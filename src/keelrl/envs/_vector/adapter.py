@@ -22,6 +22,7 @@ from keelrl.envs._pickling import Pickled
 from keelrl.envs._tensors import PythonEnv, are_equal, copied
 from keelrl.envs._vector import processes
 from keelrl.envs._vector.final_obs import (
+    GIVE_FINAL_OBS,
     KeepsItsEnding,
     final_arrays,
     final_key,
@@ -43,7 +44,6 @@ from keelrl.tree import Tree
 
 _MODES: dict[Any, Any] = {key: mode for mode in AutoresetMode for key in (mode, mode.value)}
 _DECLARE = "metadata['autoreset_mode'] = gymnasium.vector.AutoresetMode"
-_GIVE_FINAL_OBS = "Put a copy of each ended episode's last observation in info['final_obs']."
 
 
 class _Result(NamedTuple):
@@ -64,9 +64,7 @@ class VectorAdapter(PythonEnv):
         self._base, self._is_native = base, not isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
         self._wrappers = _normalizers.layers(env)[len(_normalizers.layers(base)) :]
         self._renderers = list(filter(is_renderer, self._wrappers))
-        # The attribute first: some Gymnasium releases share one metadata dict between instances.
-        mode = getattr(base, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = _MODES.get(mode, mode)
+        self._mode = declared_mode(env)
         self._resets_through_wrappers = self._mode == AutoresetMode.DISABLED or (
             any(map(expects_reset_mask, self._wrappers))
             and not any("obs_rms" in vars(wrapper) for wrapper in self._wrappers)
@@ -307,7 +305,7 @@ class VectorAdapter(PythonEnv):
             self._warn(
                 "final obs",
                 f"{self._describe()} resets within the step, and {problem}. Where an episode is "
-                f"truncated, the observation before is valued instead. {_GIVE_FINAL_OBS}",
+                f"truncated, the observation before is valued instead. {GIVE_FINAL_OBS}",
                 when=(lost & ~step.terminated).any(),  # no value is taken of a terminal observation
             )
 
@@ -365,7 +363,7 @@ class VectorAdapter(PythonEnv):
                 "final obs",
                 f"{self._describe()} resets within the step, and overwrites the last observation "
                 "as it does, so truncated episodes are valued by the next one's first. "
-                + _GIVE_FINAL_OBS,
+                + GIVE_FINAL_OBS,
             )
         self._suspects = []
 
@@ -392,6 +390,12 @@ class VectorAdapter(PythonEnv):
         elif final_info is not None and values.ndim and key in keys_of(self._bare.info):
             values[ended] = 0
         return values
+
+
+def declared_mode(env: Any) -> Any:
+    # The attribute first: some Gymnasium releases share one metadata dict between instances.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return _MODES.get(mode, mode)
 
 
 def _step_under(wrapper: Any, actions: Any) -> Any:

@@ -12,6 +12,8 @@ from keelrl.envs._tensors import copied
 from keelrl.records import Array
 from keelrl.tree import Tree
 
+GIVE_FINAL_OBS = "Put a copy of each ended episode's last observation in info['final_obs']."
+
 
 def final_key(info: Any) -> str | None:
     return next((key for key in FINAL_OBS_KEYS if entry_of(info, key) is not None), None)
@@ -26,7 +28,7 @@ def put_final_obs(
     final, found = entry_of(info, key), ended.copy()
     if isinstance(info, Mapping) and f"_{key}" in info:
         found &= np.asarray(to_numpy(info[f"_{key}"]), np.bool_)
-    if _is_one_an_environment(final):
+    if is_one_an_environment(final):
         found &= [each is not None for each in final]
         for index in np.flatnonzero(found):
             tree.put(into, index, convert(final[index], ()))
@@ -38,12 +40,12 @@ def put_final_obs(
 def final_arrays(info: Any) -> list[Array]:
     """The arrays that hold them, and not copies, so that later changes show."""
     final = entry_of(info, key) if (key := final_key(info)) else []
-    parts = final if _is_one_an_environment(final) else [final]
+    parts = final if is_one_an_environment(final) else [final]
     leaves = (to_numpy(leaf) for part in parts for leaf in tree.leaves(part))
     return [leaf for leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
-def _is_one_an_environment(final: Any) -> bool:
+def is_one_an_environment(final: Any) -> bool:
     return isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
 
 
