@@ -29,6 +29,13 @@ def counting(steps, *, capacity=64, ending=None, into=None, **options):
     return buffer
 
 
+def uncaptured(buffer):
+    """A buffer on a device that runs eagerly, which spares a test the time of compiling."""
+    for call in buffer._on_device.captured.values():
+        call._mode = "never"
+    return buffer
+
+
 def by_obs(batch, values):
     """One of `values` for each distinct observation in the batch, in ascending order."""
     _, rows = np.unique(batch.obs[:, 0], return_index=True)

@@ -2,12 +2,14 @@
 
 from dataclasses import fields
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from capture.programs import needs_gpu, needs_replay
 from device_stand_in import device_stand_in
+from replay.filling import uncaptured
 
 from keelrl import Rollout, Step, tree
 from keelrl._arrays import to_device, to_numpy
@@ -36,10 +38,7 @@ class Pair:
 
     def new(self, device):
         buffer = ReplayBuffer(*self.arguments, **self.options, device=device)
-        if device and self.eager:  # which spares a test the time that compiling takes
-            for call in buffer._on_device.captured.values():
-                call._mode = "never"
-        return buffer
+        return uncaptured(buffer) if device and self.eager else buffer
 
     def observe(self):
         frames = self.frames if self.frames.shape[1] > 1 else self.frames[:, 0]
@@ -140,8 +139,8 @@ def test_it_stores_and_samples_what_the_host_does(sampler, stack, n_step, num_en
 @pytest.mark.parametrize(
     ("sampler", "stack", "sizes"),
     [
-        pytest.param(*case, marks=slow)
-        for case in product([UNIFORM, PRIORITIZED], [1, 3], [(1, 4), (3, 9), (70, 70)])
+        pytest.param(*case, marks=() if case == (PRIORITIZED, 1, (3, 9)) else slow)
+        for case in product([UNIFORM, PRIORITIZED], [1, 3], [(1, 4), (3, 9), (70, 70), (4096, 12)])
     ],
     ids=repr,
 )
@@ -172,6 +171,7 @@ def test_on_cuda_it_does_what_the_host_does(sampler):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="the stand-in then has no bitwise_and")
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized()], ids=repr)
 def test_nothing_waits_for_the_device(sampler):
     with device_stand_in() as device:
@@ -234,3 +234,10 @@ def test_the_host_and_a_device_open_each_others_files(sampler, tmp_path):
         assert pair.host.device is None
         assert len(set(pair.buffer.sample(2000).id.tolist())) == len(pair.host)
     pair.run(3)
+
+
+def test_a_file_of_the_first_format_opens_on_a_device():
+    path = Path(__file__).parents[1] / "fixtures/format-1/buffer.safetensors"
+    host, buffer = (ReplayBuffer.load(path, device=device) for device in (None, "cpu"))
+    np.testing.assert_equal(buffer.state_dict()["storage"], host.state_dict()["storage"])
+    assert set(uncaptured(buffer).sample(5000).id.tolist()) == set(host.sample(5000).id)

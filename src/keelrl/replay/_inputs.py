@@ -8,11 +8,18 @@ import numpy as np
 from keelrl import tree
 from keelrl._arrays import is_tensor, to_numpy
 from keelrl.records import Array
-from keelrl.specs import Spec
+from keelrl.specs import Box, Spec
 from keelrl.tree import Tree
 
 
 def cast_to_host(spec: Spec, values: Tree, batch: tuple[int, ...], name: str) -> Tree:
+    if (
+        type(values) is np.ndarray
+        and type(spec) is Box
+        and values.dtype is spec.dtype
+        and values.shape == batch + spec.shape
+    ):
+        return values  # the usual case, in which every call counts
     try:
         return spec._cast(values, batch, name)
     except (TypeError, RuntimeError):  # NumPy reads only plain tensors on the CPU by itself

@@ -90,7 +90,8 @@ class Rings(ABC):
         """
         numbers, heads = firsts[:, None] + self.arange(length), self._heads[rings][:, None]
         slots = numbers % self.ring + rings[:, None] * self.ring
-        is_stored = (numbers < heads) & (numbers >= (heads - self.ring) * (heads > self.ring))
+        # A negative number that passes this names a slot that was never written, which is EMPTY.
+        is_stored = (numbers < heads) & (numbers >= heads - self.ring)
         return slots, is_stored & (self.gather(STATUS_COLUMN, slots) != EMPTY)
 
     def state_dict(self) -> dict[str, Any]:

@@ -47,11 +47,13 @@ def moved(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _converts_safely(values: Tensor, spec: Leaf, dtype: torch.dtype) -> bool:
-    if kind_of(values) in "ib" and (isinstance(spec, DiscreteLeaf) or dtype == torch.bool):
+    kind = kind_of(values)
+    if dtype.is_floating_point or kind != "i":
+        return kind == "b" or (dtype.is_floating_point and kind != "c")
+    if isinstance(spec, DiscreteLeaf) or dtype == torch.bool:
         return True  # every value that the spec allows fits
-    if dtype.is_floating_point:
-        return not values.is_complex()
-    return torch.promote_types(values.dtype, dtype) == dtype
+    given, kept = torch.iinfo(values.dtype), torch.iinfo(dtype)
+    return kept.min <= given.min and given.max <= kept.max
 
 
 @cache
