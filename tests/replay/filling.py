@@ -31,7 +31,7 @@ def counting(steps, *, capacity=64, ending=None, into=None, **options):
 
 def uncaptured(buffer):
     """A buffer on a device that runs eagerly, which spares a test the time of compiling."""
-    for call in buffer._on_device.captured.values():
+    for call in buffer._calls.captured.values():
         call._mode = "never"
     return buffer
 

@@ -149,7 +149,7 @@ def test_each_call_is_one_recording_that_does_what_the_host_does(sampler, stack,
     pair.run(40)
     with torch.inference_mode():
         pair.run(2)
-    for name, call in pair.buffer._on_device.captured.items():
+    for name, call in pair.buffer._calls.captured.items():
         is_used = name != "prioritize" or sampler is PRIORITIZED
         assert (name, call.fallback, len(call._entries)) == (name, None, is_used)
 
@@ -159,7 +159,7 @@ def test_each_call_is_one_recording_that_does_what_the_host_does(sampler, stack,
 def test_on_cuda_it_does_what_the_host_does(sampler):
     pair = Pair(sampler, 3, 3, num_envs=70, ring=70, device="cuda")
     pair.run(40)
-    assert [call.fallback for call in pair.buffer._on_device.captured.values()] == [None] * 4
+    assert [call.fallback for call in pair.buffer._calls.captured.values()] == [None] * 4
     tensors = pair.rollout(1)[1]
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,23 +15,12 @@ from keelrl._support import fraction, whole_number
 from keelrl.records import Array, Batch, Rollout, Step
 from keelrl.replay import _saving
 from keelrl.replay._hindsight import Hindsight
-from keelrl.replay._inputs import as_array, cast_to_host, check_forms, finite_magnitudes
-from keelrl.replay._layout import Layout, Staging
+from keelrl.replay._host import HostCalls
+from keelrl.replay._layout import Layout
 from keelrl.replay._relabelling import Relabeller
-from keelrl.replay._rings import Rings
-from keelrl.replay._samplers import (
-    Picker,
-    Prioritized,
-    PrioritizedPicker,
-    Sampler,
-    Uniform,
-    WithoutReplacement,
-    make_picker,
-)
-from keelrl.replay._storage import Storage
-from keelrl.replay._windows import Windows
+from keelrl.replay._samplers import Sampler, Uniform, WithoutReplacement
 from keelrl.specs import Box, Composite, as_spec
-from keelrl.tree import Tree, flatten_time
+from keelrl.tree import Tree
 
 if TYPE_CHECKING:
     import torch
@@ -124,49 +112,25 @@ class ReplayBuffer:
 
         self._extras_spec = Composite(extras or {})
         layout = Layout(self.obs_spec, self.action_spec, self._extras_spec, self.frame_stack)
-        self.device: torch.device | None = None
-        self._storage: Rings
-        self._picker: Picker
-        self._on_device: DeviceCalls | None = None
-        self._cast: Callable[..., Tree] = cast_to_host
+        parts = layout, self.num_envs, self.capacity // self.num_envs, self.sampler, self._rng
+        self._calls: HostCalls | DeviceCalls
         # Of one step's arrays, where having these is all that casting would ask of them.
-        self._exact_forms: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        self._exact_forms = []
         if device is None:
-            self._open_on_host(layout, None if mmap_dir is None else Path(mmap_dir).expanduser())
-        elif mmap_dir is not None:
-            _refuse_on_device("mmap_dir")
+            folder = None if mmap_dir is None else Path(mmap_dir).expanduser()
+            self._calls = host = HostCalls(*parts, folder)
+            if not extras and isinstance(self.obs_spec, Box) and isinstance(self.action_spec, Box):
+                self._exact_forms = [(view.shape, view.dtype) for view in host.staging.views]
+        elif mmap_dir is not None or isinstance(self.sampler, WithoutReplacement):
+            _refuse_on_device("WithoutReplacement" if mmap_dir is None else "mmap_dir")
         else:
-            self._open_on_device(layout, device)
+            from keelrl.replay._device import calls  # which imports torch
+
+            self._calls = calls.DeviceCalls(*parts, device)
+        self.device: torch.device | None = self._calls.device
+        self._storage, self._picker = self._calls.storage, self._calls.picker
         self._lock = threading.RLock()
         self.hindsight = hindsight
-
-    def _open_on_host(self, layout: Layout, mmap_dir: Path | None) -> None:
-        prioritized = isinstance(self.sampler, Prioritized)
-        self._storage = storage = Storage(
-            layout,
-            self.num_envs,
-            self.capacity // self.num_envs,
-            mmap_dir,
-            extra_bytes=prioritized * self.capacity * PrioritizedPicker.BYTES_PER_SLOT,
-        )
-        self._picker = picker = make_picker(self.sampler, storage, self._rng)
-        self._append_staged = picker.append
-        self._staging = Staging(layout, (self.num_envs,))
-        self._partial: Staging | None = None  # the last of `_extend_rings`, whose size often recurs
-        if layout.is_plain and isinstance(self.obs_spec, Box) and isinstance(self.action_spec, Box):
-            self._exact_forms = [(view.shape, view.dtype) for view in self._staging.views]
-
-    def _open_on_device(self, layout: Layout, device: str | torch.device) -> None:
-        if isinstance(self.sampler, WithoutReplacement):
-            _refuse_on_device("WithoutReplacement")
-        from keelrl.replay._device.calls import DeviceCalls  # which imports torch
-
-        ring = self.capacity // self.num_envs
-        self._on_device = calls = DeviceCalls(
-            layout, self.num_envs, ring, self.sampler, self._rng, device
-        )
-        self.device, self._cast = calls.device, calls.cast
-        self._storage, self._picker = calls.storage, calls.picker
 
     @property
     def sampler(self) -> Sampler:
@@ -186,11 +150,14 @@ class ReplayBuffer:
                 f"Hindsight(env.unwrapped.compute_reward), but it is {hindsight!r}."
             )
         with self._lock:
-            self._relabeller = hindsight and Relabeller(
-                hindsight, self._host_storage("hindsight"), self.obs_spec, self._rng
-            )
+            if hindsight is not None or self.device is None:
+                self._host("hindsight").set_hindsight(hindsight, self.obs_spec)
             # `make_buffer` sets this if its config asks for hindsight: it has no environment.
             self._awaits_hindsight = False
+
+    @property
+    def _relabeller(self) -> Relabeller | None:
+        return self._calls.relabeller if isinstance(self._calls, HostCalls) else None
 
     def __len__(self) -> int:
         return self._storage.transitions
@@ -242,14 +209,12 @@ class ReplayBuffer:
                 ):
                     break
             else:  # nothing needs casting, which would take longer than all the rest
-                self._store(arrays, self._staging)
+                with self._lock:
+                    self._calls.append(arrays)
                 return
         checked = self._checked((self.num_envs,), obs, actions, step, step.final_obs, extras)
-        if self._on_device:
-            with self._lock:
-                self._on_device.append(checked)
-        else:
-            self._store(checked, self._staging)
+        with self._lock:
+            self._calls.append(checked)
 
     def extend(self, rollout: Rollout, *, extras: Tree = None) -> None:
         """Add a whole rollout, as if by calling `add` for each step.
@@ -268,14 +233,8 @@ class ReplayBuffer:
         arrays = self._checked(
             batch, rollout.obs, rollout.action, rollout, rollout.next_obs, extras
         )
-        if self._on_device:
-            with self._lock:
-                for time in range(batch[0]):
-                    self._on_device.append([array[time] for array in arrays])
-        elif batch[0]:
-            self._store(
-                arrays, self._staging if batch[0] == 1 else Staging(self._storage.layout, batch)
-            )
+        with self._lock:
+            self._calls.extend(arrays)
 
     def _extend_rings(self, rings: Array, rollout: Rollout, *, extras: Tree = None) -> None:
         """Add transitions `[rows, ...]` in order, each to the ring that `rings` names.
@@ -284,7 +243,7 @@ class ReplayBuffer:
         """
         if not isinstance(rollout, Rollout):
             raise TypeError(f"Expected a keelrl.Rollout, but got a {type(rollout).__name__}.")
-        self._host_storage("Adding to some environments only")
+        host = self._host("Adding to some environments only")
         rings = np.asarray(rings)
         if rings.ndim != 1 or (rings.dtype.kind not in "iu" and rings.size):
             raise TypeError(
@@ -293,18 +252,9 @@ class ReplayBuffer:
         arrays = self._checked(
             rings.shape, rollout.obs, rollout.action, rollout, rollout.next_obs, extras
         )
-        if not len(rings):
-            return
-        if (least := rings[rings.argmin()]) < 0 or rings[rings.argmax()] >= self.num_envs:
-            raise ValueError(
-                f"rings holds {least if least < 0 else rings.max()}, but the buffer's rings are "
-                f"0 to {self.num_envs - 1}. Nothing was added."
-            )
-        with self._lock:
-            if self._partial is None or len(self._partial.steps) != len(rings):
-                self._partial = Staging(self._storage.layout, rings.shape)
-            self._partial.rings = rings.astype(np.int64)
-            self._store(arrays, self._partial)
+        if len(rings):
+            with self._lock:
+                host.extend_rings(rings, arrays)
 
     def sample(self, batch_size: int) -> Batch:
         """Draw a batch of transitions.
@@ -319,7 +269,9 @@ class ReplayBuffer:
         Raises:
             ValueError: The buffer is empty.
         """
-        return self._sample(batch_size, None)
+        count = checked_batch_size(batch_size, 1)
+        with self._lock:
+            return self._calls.sample(count, self._ready_n_step(), self.gamma)
 
     def sample_sequences(self, batch_size: int, length: int) -> Batch:
         """Draw sequences of consecutive transitions, each from within one episode.
@@ -335,8 +287,10 @@ class ReplayBuffer:
         Raises:
             ValueError: No stored episode has `length` steps, or the buffer is on a device.
         """
-        self._host_storage("sample_sequences")
-        return self._sample(batch_size, whole_number("length", length, at_least=1))
+        host, length = self._host("sample_sequences"), whole_number("length", length, at_least=1)
+        count = checked_batch_size(batch_size, length)
+        with self._lock:
+            return host.sequences(count, length, self._ready_n_step(), self.gamma)
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Set the priorities of sampled transitions to `abs(errors) + 1e-6`.
@@ -353,16 +307,8 @@ class ReplayBuffer:
             ValueError: The shapes differ, an error is not finite, or an id is not from this buffer.
                 On a device, such an error or id is skipped instead.
         """
-        if self._on_device:
-            with self._lock:
-                self._on_device.prioritize(ids, errors)
-            return
-        ids, errors = as_array(ids), as_array(errors)
-        check_forms(ids, errors)
-        if ids.size:
-            errors = finite_magnitudes(errors)
-            with self._lock:
-                self._picker.prioritize(self._storage.locate(ids.astype(np.int64)), errors)
+        with self._lock:
+            self._calls.prioritize(ids, errors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the buffer to one safetensors file, atomically.
@@ -425,10 +371,10 @@ class ReplayBuffer:
         with self._lock:
             _saving.restore(self, state)
 
-    def _host_storage(self, purpose: str) -> Storage:
-        if not isinstance(self._storage, Storage):
+    def _host(self, purpose: str) -> HostCalls:
+        if not isinstance(self._calls, HostCalls):
             _refuse_on_device(purpose)
-        return self._storage
+        return self._calls
 
     def _checked(
         self,
@@ -440,7 +386,7 @@ class ReplayBuffer:
         extras: Tree,
     ) -> list[Any]:
         """Every array or tensor of some steps, in the order of the staging views."""
-        cast = self._cast
+        cast = self._calls.cast
         if extras is not None or self._extras_spec.spaces:
             extras = cast(self._extras_spec, {} if extras is None else extras, batch, "extras")
         next_name = "final_obs" if isinstance(outcome, Step) else "next_obs"
@@ -456,33 +402,6 @@ class ReplayBuffer:
             ),
         ]
 
-    def _store(self, arrays: Sequence[Array], staging: Staging) -> None:
-        with self._lock:
-            for view, array in zip(staging.views, arrays):  # noqa: B905
-                view[...] = array
-            self._append_staged(staging)
-
-    def _sample(self, count: int, length: int | None) -> Batch:
-        count = checked_batch_size(count, length or 1)
-        with self._lock:
-            storage = self._ready_storage()
-            n_step = min(self.n_step, storage.ring)
-            if self._on_device:
-                return self._on_device.sample(count, n_step, self.gamma)
-            slots = starts = self._picker.pick(count, length or 1)
-            if length:
-                slots = storage.ahead(starts[:, None], np.arange(length))
-            batch = storage.read(slots, n_step, self.gamma)
-            if (relabeller := self._relabeller) and length:  # one goal, from after the last step
-                goal_slots = relabeller.choose_goals(slots[:, -1].copy()).repeat(length)
-                relabeller.relabel(_flattened(batch), slots.ravel(), goal_slots, self.gamma)
-            elif relabeller:
-                relabeller.relabel(batch, slots, relabeller.choose_goals(slots), self.gamma)
-            if length:
-                batch.id, batch.weight = batch.id[:, 0].copy(), batch.weight[:, 0].copy()
-            self._picker.importance_weights(starts, batch.weight)
-        return batch
-
     def _sample_windows(self, batch_size: int, length: int, burn_in: int) -> Batch:
         """Draw about `batch_size` rows, in sequences of `length`, for a recurrent network.
 
@@ -491,19 +410,12 @@ class ReplayBuffer:
         length = whole_number("length", length, at_least=1)
         burn_in = whole_number("burn_in", burn_in, at_least=0)
         count = max(checked_batch_size(batch_size, 1) // length, 1)
-        n_step = min(self.n_step, self._storage.ring)
         checked_batch_size(count, burn_in + length)
         with self._lock:
-            storage = self._ready_storage()
-            if self._on_device:
-                return self._on_device.windows(count, length, burn_in, n_step, self.gamma)
-            windows = Windows(storage, self._picker, count, length, burn_in, n_step)
-            batch = storage.read(windows.row_slots, n_step, self.gamma)
-            if self._relabeller:
-                windows.relabel(batch, self._relabeller, self.gamma)
-            return windows.around(batch)
+            return self._calls.windows(count, length, burn_in, self._ready_n_step(), self.gamma)
 
-    def _ready_storage(self) -> Rings:
+    def _ready_n_step(self) -> int:
+        """How many steps a sample may span. Raises unless the buffer can be sampled."""
         if self._storage.is_empty():
             refuse_empty()
         if self._awaits_hindsight:
@@ -511,7 +423,7 @@ class ReplayBuffer:
                 "The config asks for hindsight, which needs the environment's functions. In a loop "
                 "of your own, set buffer.hindsight = Hindsight(env.unwrapped.compute_reward, ...)."
             )
-        return self._storage
+        return min(self.n_step, self._storage.ring)
 
     def _for_normalizers(self, obs: Tree) -> Tree:
         """What a policy's normalizers should take in for these added observations.
@@ -520,11 +432,6 @@ class ReplayBuffer:
         statistics of those alone would clip every new goal to the same value.
         """
         return self._relabeller.with_both_goals(obs) if self._relabeller else obs
-
-
-def _flattened(batch: Batch) -> Batch:
-    """Views of a batch of sequences, along one axis."""
-    return Batch(**flatten_time({each.name: getattr(batch, each.name) for each in fields(batch)}))
 
 
 def checked_batch_size(count: int, length: int) -> int:

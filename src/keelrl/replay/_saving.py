@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from keelrl import _storage
 from keelrl.errors import CheckpointError
+from keelrl.replay._host import HostCalls
 from keelrl.replay._samplers import SAMPLERS
 from keelrl.specs import first_difference, from_json
 
@@ -33,8 +34,8 @@ def state_of(buffer: ReplayBuffer) -> dict[str, Any]:
     }
     if buffer._relabeller:
         state["hindsight"] = buffer._relabeller.state_dict()
-    if buffer._on_device:
-        state["device_rng"] = buffer._on_device.rng.device_state()
+    if not isinstance(buffer._calls, HostCalls):
+        state["device_rng"] = buffer._calls.rng.device_state()
     return state
 
 
@@ -55,8 +56,8 @@ def restore(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
     buffer._rng.bit_generator.state = state["rng"]
     if buffer._relabeller:
         buffer._relabeller.load_state_dict(state.get("hindsight", {}))
-    if buffer._on_device:
-        buffer._on_device.rng.load_device_state(state.get("device_rng"))
+    if not isinstance(buffer._calls, HostCalls):
+        buffer._calls.rng.load_device_state(state.get("device_rng"))
 
 
 def save(buffer: ReplayBuffer, path: str | os.PathLike[str]) -> None:

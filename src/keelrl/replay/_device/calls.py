@@ -69,10 +69,15 @@ class DeviceCalls:
         }
         self.captured = {name: Captured(call, "auto") for name, call in calls.items()}
 
-    def append(self, step: Sequence[Tensor]) -> None:
+    def append(self, step: Sequence[Any]) -> None:
         """`step` is in the order of the staging views, and each tensor is `[env, ...]`."""
         self._run("append", *step)
         self.storage.has_steps = True
+
+    def extend(self, steps: Sequence[Any]) -> None:
+        """Step by step, so that one recording serves rollouts of any length."""
+        for time in range(len(steps[0])):
+            self.append([values[time] for values in steps])
 
     def sample(self, count: int, n_step: int, gamma: float) -> Batch:
         self.picker.refresh()
