@@ -1,5 +1,6 @@
 """Isaac Lab, rsl_rl and vector environments of tensors, through stand-ins."""
 
+import sys
 from functools import partial
 
 import gymnasium as gym
@@ -257,6 +258,18 @@ def test_only_one_instance_is_ever_made():
 def test_the_check_lists_a_missing_final_observation():
     with pytest.raises(EnvError, match="no last observation"):
         check_env(partial(IsaacCounter, has_final_obs=False), steps=5)
+
+
+def test_a_scenarios_name_without_vmas_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vmas", None)
+    with pytest.raises(ImportError, match=r"vmas:navigation needs the vmas extra. Run: .* vmas"):
+        make_env("vmas:navigation")
+
+
+def test_a_simulator_may_come_from_a_file(tmp_path):
+    (tmp_path / "task.py").write_text("from simulators import IsaacReach")
+    with make_env(f"{tmp_path / 'task.py'}:IsaacReach", num_envs=5) as env:
+        assert env.reset()["policy"].shape == (5, 2)
 
 
 def test_a_seed_repeats_the_starts():

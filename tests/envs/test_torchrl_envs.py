@@ -110,6 +110,16 @@ def test_a_counter_in_reused_tensors_keeps_its_last_observation(batch, num_envs)
     assert env._simulator.is_only_instance
 
 
+def test_a_factory_of_unbatched_environments_makes_a_batch():
+    def make():
+        return envs.TransformedEnv(Counter(batch=()), envs.StepCounter(step_count_key="age"))
+
+    with make_env(make, num_envs=3) as env:
+        step = play(env, 3)[-1]
+        assert (step.obs.tolist(), step.final_obs.tolist()) == ([[0]] * 3, [[3]] * 3)
+        assert len(set(env.call("seeded_with"))) == 3
+
+
 def test_only_the_environment_that_ended_is_reset():
     step = play(make_env(Counter(length=[[2], [5]])), 2)[-1]
     assert (step.obs.tolist(), step.final_obs.tolist()) == ([[0], [2]], [[2], [2]])

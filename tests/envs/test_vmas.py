@@ -5,6 +5,7 @@ import torch
 
 from keelrl import make_env, tree
 from keelrl.envs import EnvSource, check_env
+from keelrl.envs._device.vmas_resets import KNOWN_SCENARIOS, reset_ended
 from keelrl.specs import Box, Discrete, MultiDiscrete
 
 vmas = pytest.importorskip("vmas")
@@ -116,6 +117,45 @@ def test_seeding_one_batch_leaves_another_as_it_was():
     env.reset(seed=1)
     other.reset(seed=2)
     assert all(map(torch.equal, tree.leaves(alone), tree.leaves(env.reset())))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "navigation" else pytest.param(n, marks=pytest.mark.slow) for n in KNOWN_SCENARIOS],
+)
+def test_resetting_many_at_once_does_what_resetting_each_does(name):
+    ours, theirs = (vmas.make_env(name, 6, seed=0) for _ in "ab")
+    actions = ours.get_random_actions()
+    ended = torch.tensor([True, False, True, True, False, False])
+    for simulator in (ours, theirs):
+        simulator.step(actions)
+    before = ours.agents[0].state.pos.clone()
+    ours.reset_at = None  # so that it cannot be used
+    reset_ended(ours, ended)
+    assert ours.steps.tolist() == [0, 1, 0, 0, 1, 1]
+    assert (ours.agents[0].state.pos != before).any(1).tolist() == ended.tolist()
+
+    def placing(twin):  # their reset then draws the starts that ours drew
+        return lambda _, batch_index: type(twin).set_pos(
+            twin, starts[twin.name][batch_index], batch_index
+        )
+
+    starts = {entity.name: entity.state.pos.clone() for entity in ours.world.entities}
+    for entity in theirs.world.entities:
+        entity.set_pos = placing(entity)
+    for index in (0, 2, 3):
+        theirs.reset_at(index)
+    for _ in range(3):
+        torch.testing.assert_close(ours.step(actions), theirs.step(actions))
+
+
+def test_a_users_own_scenario_is_reset_one_environment_at_a_time():
+    class Own(type(vmas.make_env("navigation", 1).scenario)):
+        pass
+
+    simulator = vmas.make_env(Own(), 4)
+    simulator.reset = None  # so that it cannot be used
+    assert reset_ended(simulator, torch.tensor([True, True, True, False]))
 
 
 def test_agents_of_different_shapes_work_through_torchrl():

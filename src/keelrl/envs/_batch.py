@@ -64,7 +64,9 @@ def build_batch(
             )
         elif isinstance(first, Env):
             env = first
-        elif simulator := simulator_batch(first, info_keys, state=adaptation.state):
+        elif simulator := simulator_batch(
+            first, info_keys, factory, 1 if is_shard else count, state=adaptation.state
+        ):
             if is_shard:
                 raise ValueError(NOT_IN_WORKERS)
             env = simulator

@@ -28,15 +28,20 @@ NOT_IN_WORKERS = (
 _VMAS_MAX_STEPS = 100
 
 
-def simulator_batch(env: Any, info_keys: Sequence[str], *, state: bool) -> Env | None:
-    """None unless `env` is a batch of tensors. Where only a reset can tell, it is reset."""
+def simulator_batch(
+    env: Any, info_keys: Sequence[str], factory: Any, count: int, *, state: bool
+) -> Env | None:
+    """None unless `env` is a batch of tensors. Where only a reset can tell, it is reset.
+
+    Only for a TorchRL environment with no batch axis is its `factory` used, to make `count`.
+    """
     if "torch" not in sys.modules or isinstance(env, Env):
         return None
     if _is_torchrl(env):
-        from keelrl.envs._device.torchrl import TorchRLEnv
+        from keelrl.envs._device.torchrl import torchrl_batch
 
-        return TorchRLEnv(env, info_keys, state=state)
-    if is_vmas(env):
+        return torchrl_batch(env, info_keys, factory, count, state=state)
+    if _is_vmas(env):
         from keelrl.envs._device.vmas import VmasEnv
 
         return VmasEnv(env, info_keys)
@@ -65,10 +70,10 @@ def simulator_batch(env: Any, info_keys: Sequence[str], *, state: bool) -> Env |
 
 def is_simulator(env: Any) -> bool:
     """Whether its type alone shows that it gives tensors."""
-    return _is_torchrl(env) or is_vmas(env) or _is_rsl_rl(env)
+    return _is_torchrl(env) or _is_vmas(env) or _is_rsl_rl(env)
 
 
-def is_vmas(env: object) -> bool:
+def _is_vmas(env: object) -> bool:
     return _is_a(env, "vmas.simulator.environment", "Environment")
 
 

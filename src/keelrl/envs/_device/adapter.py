@@ -29,7 +29,6 @@ class SimulatorEnv(TensorEnv):
     "state" if there is one. The rest of the joint observation is added here.
     """
 
-    _is_only_instance = True
     _may_lose_final_obs = True
 
     def __init__(
@@ -54,7 +53,7 @@ class SimulatorEnv(TensorEnv):
         groups = leaf_specs(obs_spec)
         has_critic = isinstance(groups, dict) and CRITIC in groups and len(groups) > 1
         self._simulator = Simulator(
-            critic_keys=(CRITIC,) if has_critic else (), is_only_instance=self._is_only_instance
+            critic_keys=(CRITIC,) if has_critic else (), is_only_instance=True
         )
         self._before: Tree = None  # the observation that the next step starts from
         self._pending: dict[str, tuple[str, Tensor]] = {}  # by kind: a warning, and if it is due
@@ -168,6 +167,11 @@ class SimulatorEnv(TensorEnv):
         except AttributeError:
             raise self._no_attribute(0, name, dir(self._env)) from None
         return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
+
+    def _one_each(self, result: Any) -> list[Any]:
+        """From a batch that may have asked each of its environments."""
+        is_one_each = isinstance(result, (tuple, list)) and len(result) == self.num_envs
+        return list(result) if is_one_each else [result] * self.num_envs
 
     def _attribute(self, name: str) -> Any:
         return attribute_of(self._env, name)

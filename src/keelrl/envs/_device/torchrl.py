@@ -1,6 +1,7 @@
 """TorchRL's `EnvBase`. Only its methods are used, so nothing here needs its C++ module."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +15,7 @@ from torch import Tensor
 from keelrl import tree
 from keelrl.envs._device.adapter import SimulatorEnv, where
 from keelrl.envs._device.spaces import clipping
-from keelrl.envs._device.torchrl_layout import Layout, Role, base_of, transforms_of
+from keelrl.envs._device.torchrl_layout import Layout, Role, base_of, is_batched, transforms_of
 from keelrl.envs._device.torchrl_specs import Entry, Key, is_a
 from keelrl.envs._device.vmas import step_with_both_flags
 from keelrl.envs._play import agent_specs
@@ -25,10 +26,16 @@ from keelrl.tree import Tree
 
 
 class TorchRLEnv(SimulatorEnv):
-    """The axes of its `batch_size` become one."""
+    """The axes of its `batch_size` become one.
 
-    def __init__(self, env: Any, info_keys: Sequence[str], *, state: bool) -> None:
-        self._layout = layout = Layout(env)
+    A `SerialEnv` hides the transforms of its environments, so `example` may be one like them.
+    """
+
+    def __init__(
+        self, env: Any, info_keys: Sequence[str], *, state: bool, example: Any = None
+    ) -> None:
+        example = env if example is None else example
+        self._layout = layout = Layout(env, example)
         self._roles, self._batch_size = list(layout.roles.values()), tuple(env.batch_size)
         obs = {name: role.obs for name, role in layout.roles.items()}
         actions = {name: role.action for name, role in layout.roles.items()}
@@ -49,8 +56,8 @@ class TorchRLEnv(SimulatorEnv):
         self._can_end_apart = any(role.flags for role in self._roles)
         self._simulator = replace(self._simulator, is_in_lockstep=not self._can_end_apart)
         # These put a filler in place of an episode's last observation.
-        self._hides_final_obs = vars(env).get("_torchrl_native_autoreset") or any(
-            is_a(each, "AutoResetTransform") for each in transforms_of(env)
+        self._hides_final_obs = vars(example).get("_torchrl_native_autoreset") or any(
+            is_a(each, "AutoResetTransform") for each in transforms_of(example)
         )
         base = base_of(env)
         self._vmas = base._env if is_a(base, "VmasWrapper") else None
@@ -175,6 +182,10 @@ class TorchRLEnv(SimulatorEnv):
                     "Give one entry for each value of each discrete action, side by side."
                 )
 
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        results = super()._call(name, args, kwargs)
+        return self._one_each(results[0]) if is_batched(self._env) else results
+
     def _attribute(self, name: str) -> Any:
         return getattr(self._env, name)
 
@@ -185,6 +196,18 @@ class TorchRLEnv(SimulatorEnv):
 
     def _kind(self) -> str:
         return f"TorchRL's {type(base_of(self._env)).__name__}"
+
+
+def torchrl_batch(
+    env: Any, info_keys: Sequence[str], factory: Any, count: int, *, state: bool
+) -> TorchRLEnv:
+    """With a `factory` of unbatched environments, such as `env`, there are `count` of them."""
+    if factory is None or count == 1 or env.batch_size:
+        return TorchRLEnv(env, info_keys, state=state)
+    serial = sys.modules["torchrl.envs"].SerialEnv(count, factory)
+    batch = TorchRLEnv(serial, info_keys, state=state, example=env)
+    env.close()
+    return batch
 
 
 def _specs(entries: dict[Any, Tree], spec_of: Any) -> Spec | dict[str, Spec]:

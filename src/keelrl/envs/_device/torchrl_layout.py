@@ -31,22 +31,25 @@ class Role:
 
 
 class Layout:
-    """
+    """What an environment's specs say of its agents.
+
     Attributes:
         roles: By the agents' names. A single agent's is None.
         flags: The endings at which a whole environment is reset.
         state: A tree of the observations that belong to no agent, or None.
     """
 
-    def __init__(self, env: Any) -> None:
-        self._env, self._axes = env, len(env.batch_size)
+    def __init__(self, env: Any, example: Any) -> None:
+        """`example` has the transforms and the agents' names: `env`, or one of its batch."""
+        self._axes = len(env.batch_size)
+        self._group_map = None if is_batched(example) else getattr(example, "group_map", None)
         self._specs = {
             "obs": env.full_observation_spec,
             "action": env.full_action_spec,
             "reward": env.full_reward_spec,
             "done": env.full_done_spec,
         }
-        self._bookkeeping = set(_keys_of_transforms(env))
+        self._bookkeeping = set(_keys_of_transforms(example))
         groups = self._groups()
         shared = {kind: self._outside(kind, groups) for kind in self._specs}
         self.flags = _shared_flags(shared["done"])
@@ -84,8 +87,7 @@ class Layout:
     def _names_in(self, group: str, size: int | None) -> list[str]:
         if size is None:
             return [group]
-        known = getattr(self._env, "group_map", None) if not is_batched(self._env) else None
-        names = known.get(group, ()) if isinstance(known, Mapping) else ()
+        names = self._group_map.get(group, ()) if isinstance(self._group_map, Mapping) else ()
         return (
             list(map(str, names)) if len(names) == size else [f"{group}_{i}" for i in range(size)]
         )

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from keelrl import tree
 from keelrl._arrays import to_device, to_numpy
-from keelrl.envs._base import Env
+from keelrl.envs._base import Env, Simulator
 from keelrl.envs._device.base import TensorEnv
 from keelrl.envs._device.same_step import SameStepEnv
 from keelrl.envs._tensors import RESET_AGAIN, are_equal
@@ -29,12 +29,10 @@ def vector_batch(env: Any, device: Any, info_keys: Sequence[str]) -> Env:
 class SameStepVector(SameStepEnv):
     """One that resets itself and has no wrappers, so that the host need not know of endings."""
 
-    _is_only_instance = False
-
     def __init__(self, env: Any, device: Any, info_keys: Sequence[str]) -> None:
         specs = as_spec(env.single_observation_space), as_spec(env.single_action_space)
         super().__init__(env, *specs, env.num_envs, device, info_keys)
-        self._vector_env = env
+        self._vector_env, self._simulator = env, Simulator()
         self._seed: int | None = None
         self._takes_arrays: bool | None = None  # until a step has shown it
 
@@ -68,9 +66,7 @@ class SameStepVector(SameStepEnv):
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if not hasattr(self._env, "call"):
             return super()._call(name, args, kwargs)
-        result = self._env.call(name, *args, **kwargs)
-        is_one_each = isinstance(result, (tuple, list)) and len(result) == self.num_envs
-        return list(result) if is_one_each else [result] * self.num_envs
+        return self._one_each(self._env.call(name, *args, **kwargs))
 
 
 class FromHost(TensorEnv):

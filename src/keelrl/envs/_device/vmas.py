@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from keelrl.envs._base import Simulator
 from keelrl.envs._device.adapter import SimulatorEnv, where
 from keelrl.envs._device.spaces import clipping, observed_spec
+from keelrl.envs._device.vmas_resets import reset_ended
 from keelrl.envs._vector.wrappers import replaced
 from keelrl.records import Step
 from keelrl.specs import Box, Discrete, MultiDiscrete, Spec
@@ -17,7 +18,7 @@ from keelrl.tree import Tree
 
 class VmasEnv(SimulatorEnv):
     agents: tuple[str, ...]
-    _is_only_instance = _may_lose_final_obs = False
+    _may_lose_final_obs = False
 
     def __init__(self, env: Any, info_keys: Sequence[str]) -> None:
         names = [str(agent.name) for agent in env.agents]
@@ -27,6 +28,7 @@ class VmasEnv(SimulatorEnv):
         obs = dict(zip(names, map(observed_spec, self._observe()), strict=True))
         actions = {str(a.name): _action_spec(env.get_agent_action_space(a)) for a in env.agents}
         super().__init__(env, obs, actions, env.num_envs, env.device, info_keys)
+        self._simulator = Simulator()
         self._clip = clipping(self.action_spec, self.device)
         self._random_state = list(getattr(env, "vmas_random_state", ()))
 
@@ -45,22 +47,12 @@ class VmasEnv(SimulatorEnv):
             obs = final_obs = self._own(self._seen(shown))
             terminated = self._column("terminated", terminated, torch.bool)
             truncated = self._column("truncated", truncated, torch.bool)
-            if self._restart(ended := terminated | truncated):
+            if reset_ended(self._env, ended := terminated | truncated):
                 # The others keep what they saw, since a second look may draw new noise.
                 obs = where(ended, self._own(self._seen(self._observe())), final_obs)
         reward = torch.stack([self._column("reward", each, torch.float32) for each in rewards], 1)
         info = self._info_by_agent(infos)
         return self._finish(obs, final_obs, reward, terminated, truncated, info)
-
-    def _restart(self, ended: Tensor) -> bool:
-        """Whether any had ended. VMAS takes indices on the host, so this waits for the device."""
-        indices = ended.nonzero()[:, 0].tolist()
-        if len(indices) == self.num_envs:
-            self._env.reset(return_observations=False)
-        else:
-            for index in indices:
-                self._env.reset_at(index, return_observations=False)
-        return bool(indices)
 
     def _observe(self) -> Any:
         wanted = {"get_rewards": False, "get_infos": False, "get_dones": False}
