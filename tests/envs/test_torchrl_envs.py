@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from device_stand_in import MPS, device_stand_in
 
 from keelrl import make_env, tree
 from keelrl.envs import EnvSource, check_env
@@ -132,7 +133,9 @@ def test_done_alone_is_a_termination():
 
 def test_what_transforms_keep_track_of_is_info_and_no_observation():
     counted = envs.StepCounter(2, step_count_key="age")
-    transforms = envs.Compose(counted, envs.RewardSum(), envs.InitTracker())
+    primer = envs.TensorDictPrimer(memory=data.Unbounded(4), expand_specs=True)
+    unseen = envs.TrajCounter("run"), primer
+    transforms = envs.Compose(counted, envs.RewardSum(), envs.InitTracker(), *unseen)
     simulator = envs.TransformedEnv(Counter(length=9, flag="done"), transforms)
     env = make_env(simulator, info_keys=["episode_reward", "age"])
     steps = play(env, 3)
@@ -237,6 +240,21 @@ def test_an_agent_that_ends_early_waits_for_the_reset():
     assert final["terminated"] == [[1, 0], [0, 0], [0, 1], [1, 0]]
     assert final["reward"] == [[1, 1], [0, 1], [0, 1], [1, 1]]
     assert [step.obs["acts"][0].tolist() for step in steps] == [[0, 1], [0, 1], [1, 1], [0, 1]]
+
+
+def test_only_torchrl_itself_waits_for_the_device(monkeypatch):
+    monkeypatch.setattr("device_stand_in._LACKING", ())  # tensordict clones with _foreach_add
+    with device_stand_in() as device:
+        simulator = Counter(action=data.OneHot(3))
+        for name in ("count", "over", "length"):
+            setattr(simulator, name, getattr(simulator, name).to(MPS))
+        env = make_env(simulator.to(MPS), info_keys=["observation"])
+        env.reset()
+        actions = torch.zeros(2, dtype=torch.long, device=MPS)
+        device.waits.clear()
+        steps = [env.step(actions) for _ in range(4)]
+        assert [wait for wait in device.waits if "keelrl" in wait] == []
+        assert (steps[2].final_obs.device, steps[2].final_obs.tolist()) == (MPS, [[3], [3]])
 
 
 def test_seeding_calling_and_checking():

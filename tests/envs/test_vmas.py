@@ -121,7 +121,7 @@ def test_seeding_one_batch_leaves_another_as_it_was():
 
 @pytest.mark.parametrize(
     "name",
-    [n if n == "navigation" else pytest.param(n, marks=pytest.mark.slow) for n in KNOWN_SCENARIOS],
+    [n if n == "transport" else pytest.param(n, marks=pytest.mark.slow) for n in KNOWN_SCENARIOS],
 )
 def test_resetting_many_at_once_does_what_resetting_each_does(name):
     ours, theirs = (vmas.make_env(name, 6, seed=0) for _ in "ab")

@@ -16,6 +16,7 @@ _KEYS_OF_TRANSFORMS = {
     "StepCounter": "step_count_keys",
     "RewardSum": "out_keys",
     "InitTracker": "init_keys",
+    "TrajCounter": "out_keys",
 }
 
 
@@ -168,8 +169,6 @@ def _keys_of_transforms(env: Any) -> Iterator[Key]:
         for kind, attribute in _KEYS_OF_TRANSFORMS.items():
             if is_a(transform, kind):
                 yield from map(as_key, getattr(transform, attribute))
-        if is_a(transform, "TrajCounter"):
-            yield as_key(transform.out_key)
         if is_a(transform, "TensorDictPrimer"):  # a TorchRL policy's own state
             yield from (key for key, _ in leaves_of(transform.primers))
 
