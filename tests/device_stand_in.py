@@ -121,6 +121,8 @@ class _Device(TorchFunctionMode):
         if len(on_host) < len(tensors):
             if function == Tensor.device.__get__:
                 return MPS
+            if name == "numpy" and kwargs.get("force"):
+                return self._to(args[0].detach(), CPU).numpy()
             if name in ("numpy", "__array__"):
                 raise TypeError("NumPy cannot read a tensor on MPS.")
             if name == "tolist":

@@ -35,11 +35,16 @@ def to_device(array: Any, device: Any) -> Any:
     return sys.modules["torch"].from_numpy(np.array(array, order="C")).to(device)
 
 
-def like(saved: Any, current: Any) -> Any:
+def saved(array: Any) -> Any:
+    """A copy on the host, for a checkpoint."""
+    return to_numpy(array).copy()
+
+
+def like(array: Any, current: Any) -> Any:
     """A copy of a saved array, in the dtype and the place of `current`."""
     if not is_tensor(current):
-        return np.array(saved, current.dtype)
-    return to_device(np.asarray(saved), current.device).to(current.dtype)
+        return np.array(array, current.dtype)
+    return to_device(np.asarray(array), current.device).to(current.dtype)
 
 
 def rows_of(flags: Any, array: Any) -> Any:

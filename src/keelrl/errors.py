@@ -10,7 +10,10 @@ class EnvError(ValueError):
 
 
 class WorkerError(RuntimeError):
-    """An environment in a worker process raised an exception, or the process died or hung."""
+    """An environment in a worker process raised an exception, or the process died or hung.
+
+    With several learners, the others raise it when one has died or failed.
+    """
 
     def __init__(self, summary: str, traceback: str = "") -> None:
         super().__init__(summary, traceback)

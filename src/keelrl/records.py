@@ -25,7 +25,8 @@ class Step:
     """One step of every environment in a batch. The caller owns the arrays.
 
     Where an episode ended, `obs` already starts the next one and `final_obs` holds the
-    observation it ended on. Elsewhere the two are equal.
+    observation it ended on. Elsewhere the two are equal. If the batch has a `device`, the arrays
+    are tensors on it.
     """
 
     obs: Tree
@@ -72,7 +73,7 @@ class Context(Node):
 
     Attributes:
         obs: The raw observations, `[rows, ...]`, or in a rollout `[time, env, ...]`.
-        critic_obs: What a central critic sees beside each of them.
+        critic_obs: What a central or privileged critic sees beside each of them.
         state: On-policy, the recurrent state with which each row was met, `[rows, state size]`.
         step_id: On-policy, a number for each row, which is one more than that of the step before
             it in its episode. If it is `[time, sequences]`, the state is computed again along each
@@ -102,9 +103,9 @@ class Context(Node):
 
     def _lacks(self, name: object) -> str:
         return (
-            f"A Context has no {name!r}. With recurrent or central_critic, an algorithm gets its "
-            "observations in a Context. Pass that whole to the policy, and read the raw "
-            "observations as batch.obs.obs."
+            f"A Context has no {name!r}. With recurrent, central_critic or critic_keys, an "
+            "algorithm gets its observations in a Context. Pass that whole to the policy, and read "
+            "the raw observations as batch.obs.obs."
         )
 
 

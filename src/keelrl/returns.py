@@ -5,9 +5,12 @@ observation that step t led to, which at an episode's end is its final one. Term
 bootstrapping; either kind of ending stops the sum.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keelrl._arrays import is_tensor, namespace
 from keelrl._support import fraction
 from keelrl.kernels import Kernel
 from keelrl.records import Array
@@ -61,15 +64,11 @@ def gae(
     terminated = _flags("terminated", terminated, like=reward)
     ended = terminated | _flags("truncated", truncated, like=reward)
 
-    delta = next_value.astype(np.float64)
-    delta[terminated] = 0
-    delta *= gamma
-    delta += reward
-    delta -= value
+    delta = _td_errors(reward, value, next_value.astype(np.float64), terminated, gamma)
     if not np.isfinite(delta).all():
         index = [int(i) for i in np.argwhere(~np.isfinite(delta))[0]]
         raise ValueError(f"reward, value or next_value is NaN or infinite at {index}.")
-    advantage = _discounted_sums(delta, ended, gamma * lam)
+    advantage: Array = _discounted_sums(delta, ended, gamma * lam)
     return advantage.astype(np.float32 if value.dtype == np.float32 else np.float64)
 
 
@@ -111,20 +110,37 @@ def discounted_returns(
     return gae(reward, np.zeros_like(reward), tail, terminated, cut, gamma=gamma, lam=1.0)
 
 
-def running_sums(reward: Array, ended: Array, carry: Array, gamma: float = 1.0) -> Array:
-    """Each episode's rewards so far, with older ones discounted. All are `[time, env]`.
+def unchecked_gae(
+    reward: Any, value: Any, next_value: Any, terminated: Any, ended: Any, gamma: float, lam: float
+) -> Any:
+    """`gae` for tensors too, whose values cannot be checked without waiting for their device."""
+    delta = _td_errors(reward, value, next_value, terminated, gamma)
+    return _discounted_sums(delta, ended, gamma * lam)
+
+
+def running_sums(reward: Any, ended: Any, carry: Any, gamma: float = 1.0) -> Any:
+    """Each episode's rewards so far, with older ones discounted: arrays or tensors `[time, env]`.
 
     `carry` holds each environment's sum from before, and is updated in place for the next call.
     """
-    terms = reward.astype(np.float64)
+    xp = namespace(reward)
+    terms = reward + xp.zeros_like(carry)  # in the wider dtype
     terms[0] += gamma * carry
-    sums = _discounted_sums(terms[::-1], np.roll(ended, 1, axis=0)[::-1], gamma)[::-1]
-    carry[:] = np.where(ended[-1], 0, sums[-1])
+    stops = xp.concatenate([ended[-1:], ended[:-1]])
+    sums = xp.flip(_discounted_sums(xp.flip(terms, (0,)), xp.flip(stops, (0,)), gamma), (0,))
+    carry[:] = xp.where(ended[-1], 0, sums[-1])
     return sums
 
 
-def _discounted_sums(terms: Array, stops: Array, discount: float) -> Array:
+def _td_errors(reward: Any, value: Any, next_value: Any, terminated: Any, gamma: float) -> Any:
+    return namespace(value).where(terminated, 0, next_value) * gamma + reward - value
+
+
+def _discounted_sums(terms: Any, stops: Any, discount: float) -> Any:
     """`sums[t] = terms[t] + discount * sums[t + 1]`, unless `stops[t]`. Overwrites `terms`."""
+    if is_tensor(terms):
+        _accumulate_twin(terms, stops, discount)
+        return terms
     sums = np.ascontiguousarray(terms)
     if sums.size:
         by_time = sums.reshape(len(sums), -1)

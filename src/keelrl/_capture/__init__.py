@@ -16,7 +16,7 @@ Only the modules that an eager call needs are imported here, since the rest need
 from keelrl._capture._context import is_recording, noise_like, refuse
 from keelrl._capture._function import Captured, capture, preparing, seconds_preparing
 from keelrl._capture._linking import link, sequence
-from keelrl._capture._noise import DeviceRng
+from keelrl._capture._noise import DeviceRng, load_rng_state, rng_state
 from keelrl._capture._refusal import line_of
 from keelrl._capture._replay import Replay
 
@@ -31,9 +31,11 @@ __all__ = [
     "is_recording",
     "line_of",
     "link",
+    "load_rng_state",
     "noise_like",
     "preparing",
     "refuse",
+    "rng_state",
     "seconds_preparing",
     "sequence",
 ]

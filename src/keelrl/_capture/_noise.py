@@ -49,6 +49,18 @@ class DeviceRng(np.random.Generator):
         self.generator.manual_seed(int(self.integers(2**63)))
 
 
+def rng_state(rng: np.random.Generator) -> dict[str, Any]:
+    """Entries for a `state_dict`."""
+    on_device = {"device_rng": rng.device_state()} if isinstance(rng, DeviceRng) else {}
+    return {"rng": rng.bit_generator.state, **on_device}
+
+
+def load_rng_state(rng: np.random.Generator, state: dict[str, Any]) -> None:
+    rng.bit_generator.state = state["rng"]
+    if isinstance(rng, DeviceRng):
+        rng.load_device_state(state.get("device_rng"))
+
+
 def eager_noise(rng: Any, method: str, like: Tensor) -> Tensor:
     noise = getattr(rng, method)(size=like.shape)
     return torch.from_numpy(np.asarray(noise, np.float32)).to(like.device)

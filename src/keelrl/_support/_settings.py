@@ -128,12 +128,19 @@ def _read_settings(config: Any) -> dict[str, Setting]:
             ancestors = (vars(base).get("__dataclass_fields__", {}) for base in config.__mro__)
             inherited = (known[each.name].metadata for known in ancestors if each.name in known)
             about: Any = next((metadata for metadata in inherited if "about" in metadata), {})
-            if not all(isinstance(x, shape["kind"]) for x in about.get("choices") or ()):
-                about = {}  # a subclass has its own use for the name
             default = each.default if each.default_factory is MISSING else each.default_factory()
+            if not each.metadata and not _suits(about.get("choices"), shape["kind"], default):
+                about = {}  # a subclass has its own use for the name
             given = {key: value for key, value in about.items() if value is not None}
             found[each.name] = Setting(name=each.name, default=default, **(shape | given))
     return found
+
+
+def _suits(choices: Sequence[Any] | None, kind: type, default: Any) -> bool:
+    if not choices:
+        return True
+    is_among = not isinstance(default, str) or default in choices
+    return is_among and all(isinstance(choice, kind) for choice in choices)
 
 
 def capability(config: Settings, name: str) -> Any:

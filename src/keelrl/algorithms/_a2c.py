@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from keelrl import Rollout
-from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, setting
+from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, fixed, setting
 from keelrl.nn import ActorCritic
 
 
@@ -18,6 +18,7 @@ class A2CConfig(OnPolicyConfig):
     learning_rate: float = 7e-4
     optimizer: str = "rmsprop"
     normalize_advantage: bool = False
+    adaptive_kl: float | None = fixed(None)
     gae_lambda: float = setting(1.0, "GAE's lambda; 1 gives n-step returns", at_least=0, at_most=1)
 
 

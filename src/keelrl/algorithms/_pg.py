@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from keelrl import Rollout
-from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples
+from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, fixed
 from keelrl.nn import ActorCritic
 
 
@@ -16,6 +16,7 @@ class PGConfig(OnPolicyConfig):
 
     rollout_steps: int = 256
     learning_rate: float = 3e-3
+    adaptive_kl: float | None = fixed(None)
 
 
 class PG(OnPolicyAlgorithm):

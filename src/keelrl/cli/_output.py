@@ -9,6 +9,7 @@ from typing import Any
 
 from keelrl._support import Tolerant, command_line, score_text
 from keelrl.collector import RECENT_EPISODES
+from keelrl.distributed import launched_rank
 from keelrl.training import Run
 
 
@@ -45,6 +46,8 @@ def print_json(result: dict[str, Any]) -> None:
 
 
 def report_run(run: Run, *, as_json: bool) -> None:
+    if launched_rank():
+        return
     if as_json:
         names = "steps", "updates", "episodes", "mean_return", "normalized_score", "train_seconds"
         values = {name: getattr(run, name) for name in (*names, "captured", "fallback")}

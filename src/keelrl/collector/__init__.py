@@ -3,9 +3,9 @@
 from keelrl.collector._acting import CompiledSteps
 from keelrl.collector._agents.collector import AgentCollector, MoveSource, Taken
 from keelrl.collector._agents.lineup import Lineup, sides_of
-from keelrl.collector._agents.packing import Packer, as_rollout
+from keelrl.collector._agents.packing import Packer, as_rollout, in_lockstep
 from keelrl.collector._agents.stream import Moves, critic_view, joined
-from keelrl.collector._collector import LIVES, RECENT_EPISODES, Collector, RolloutSource
+from keelrl.collector._collector import LIVES, Collector
 from keelrl.collector._guard import (
     LEAST_LIMIT,
     WHAT_TO_DO,
@@ -22,5 +22,7 @@ from keelrl.collector._screening import (
     RARE,
     RECURRING,
 )
+from keelrl.collector._source import RolloutSource
+from keelrl.collector._tally import RECENT_EPISODES, Tally
 
 __all__ = ["Collector"]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
-from keelrl._capture import MODES, Captured, Replay, link, preparing, sequence
+from keelrl._arrays import to_device, to_numpy
+from keelrl._capture import MODES, Captured, DeviceRng, Replay, link, preparing, sequence
 from keelrl._support import unknown_name
 from keelrl.collector._guard import OutlierGuard
-from keelrl.envs import CompiledEnv
+from keelrl.envs import CompiledEnv, Env
 from keelrl.nn import Policy, has_own_explore, to_tensor
 from keelrl.records import Array, Rollout
 from keelrl.tree import Tree
@@ -28,14 +29,22 @@ class ActionSampler:
         self._sample = Captured(_sample, capture)
 
     def explore(
-        self, policy: Policy, obs: Tree, state: Array, rng: np.random.Generator
-    ) -> tuple[Tree, Array, Array]:
-        """The actions, the raw ones, and the next state, which is empty without a memory."""
-        if has_own_explore(policy):
-            return *policy._explore_legally(obs, rng), state
-        before = to_tensor(state, policy.device) if state.size else None
+        self, policy: Policy, obs: Tree, state: Any, rng: np.random.Generator
+    ) -> tuple[Tree, Any, Any]:
+        """The actions, the raw ones, and the next state, which is empty without a memory.
+
+        If `state` is a tensor, all three are tensors beside it.
+        """
+        device = state.device if isinstance(state, Tensor) else None
+        if has_own_explore(policy):  # which works on arrays
+            drawn = policy._explore_legally(tree.map_leaves(to_numpy, obs), rng)
+            return *tree.map_leaves(lambda x: to_device(x, device), tuple(drawn)), state
+        before = to_tensor(state, policy.device) if state.shape[1] else None
         with torch.no_grad():
-            action, raw_action, after = self._sample(policy, policy.to_tensors(obs), before, rng)
+            action, raw_action, after = self._sample(policy, policy._to_act_on(obs), before, rng)
+        if device is not None:
+            results = action, raw_action, state if after is None else after
+            return tree.map_leaves(lambda tensor: tensor.to(device), results)  # type: ignore[no-any-return]
         after = state if after is None else after.cpu().numpy()
         return *policy._to_arrays(action, raw_action), after
 
@@ -47,9 +56,9 @@ class ActionSampler:
         It does not look again whether the recording fits, which costs more than a small network.
         The next call overwrites the raw actions and the state that it returns.
         """
-        if has_own_explore(policy) or policy.device.type != "cpu":
+        if has_own_explore(policy) or policy.device.type != "cpu" or isinstance(state, Tensor):
             return None
-        tensors = policy.to_tensors(obs), to_tensor(state, policy.device) if state.size else None
+        tensors = policy._to_act_on(obs), to_tensor(state, policy.device) if state.size else None
         with torch.no_grad():
             replay = self._sample.recorded(policy, *tensors, rng)
         if replay is None or (call := replay.in_place(tensors)) is None:
@@ -72,10 +81,18 @@ class ActionSampler:
             return self._sample.recorded(policy, policy.to_tensors(obs), None, rng)
 
 
+def action_rng(seed: int, env: Env, device: torch.device) -> np.random.Generator:
+    """What a policy on `device` explores with."""
+    rng = np.random.default_rng(seed)
+    return rng if env.device is None else DeviceRng(rng, device)
+
+
 def raw_action_like(policy: Policy, obs: Tree) -> Array:
     """A batch of raw actions, for their shape and dtype."""
+    obs = tree.map_leaves(to_numpy, obs)
     state = Policy.initial_state(policy, len(tree.leaves(obs)[0]))
-    return ActionSampler("never").explore(policy, obs, state, np.random.default_rng(0))[1]
+    raw: Array = ActionSampler("never").explore(policy, obs, state, np.random.default_rng(0))[1]
+    return raw
 
 
 def _sample(policy: Policy, obs: Tree, state: Tensor | None, rng: np.random.Generator) -> Any:

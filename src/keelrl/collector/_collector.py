@@ -1,121 +1,27 @@
-"""The collector of this process, and what it shares with the one for a cluster."""
+"""The collector of one agent in this process, on the host or on a simulator's device."""
 
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import like, namespace, saved, to_device
+from keelrl._capture import load_rng_state, rng_state
 from keelrl._random import derive_seed
 from keelrl._support import score_text, whole_number
-from keelrl.collector._acting import ActionSampler, CompiledSteps, raw_action_like
-from keelrl.collector._guard import OutlierGuard, warn_of_glitch
+from keelrl.collector._acting import ActionSampler, CompiledSteps, action_rng, raw_action_like
+from keelrl.collector._device import EndedEpisodes, ValueWatch
 from keelrl.collector._masks import Masks
+from keelrl.collector._source import RolloutSource
+from keelrl.collector._uniform import UniformActions
 from keelrl.envs import RESTARTED, CompiledEnv, Env
 from keelrl.nn import Policy, require_fit
 from keelrl.records import Array, Rollout, RolloutInContext, Step
-from keelrl.specs import Spec
 
-RECENT_EPISODES = 100
 LIVES = "lives"  # the info key
-
-
-class RolloutSource(ABC):
-    """Where a training loop gets its rollouts, in this process or from a cluster.
-
-    Attributes:
-        steps: Transitions collected so far, over all environments.
-        episodes: Episodes that have ended.
-    """
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self.episodes = 0
-        self._metrics: dict[str, float] = {}  # of the last rollout, to be logged
-        self._recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._replaces_outliers = True
-        self._obs_spec: Spec | None = None  # a cluster's is given by the training loop
-        self._guard: OutlierGuard | None = None
-        self._guard_state: dict[str, Any] = {}  # loaded before there is a guard
-        self._has_warned = False
-        self._masks: Masks | None = None
-
-    @property
-    def mean_return(self) -> float | None:
-        """The mean undiscounted return of the last 100 episodes, or None before one has ended."""
-        recent = self._recent_returns
-        return sum(recent) / len(recent) if recent else None
-
-    def collect(self, *, uniform: bool = False) -> Rollout:
-        """Take `rollout_steps` steps in each environment.
-
-        Args:
-            uniform: Draw random actions from the action spec instead of asking the policy, as in
-                an off-policy warm-up. `raw_action` is then zero. A masked policy's are legal.
-
-        Returns:
-            A `Rollout` whose arrays are `[rollout_steps, num_envs, ...]`. The next call
-                overwrites them, so copy what you want to keep.
-
-        Raises:
-            DivergedError: The policy gave NaN actions.
-            EnvError: An environment's result does not fit its spec, or is not finite.
-
-        Warns:
-            RuntimeWarning: Once, when an outlier has been replaced, or no action was legal.
-        """
-        rollout, returns = self._collect_screened(uniform)
-        if self._masks:
-            self._masks.warn_if_empty(rollout.obs, lambda _, env: f"Environment {env}")
-        self._count(len(rollout.reward), rollout.reward.shape[1], returns)
-        return rollout
-
-    def state_dict(self) -> dict[str, Any]:
-        guard_state = self._guard.state_dict() if self._guard else self._guard_state
-        return {
-            "steps": self.steps,
-            "episodes": self.episodes,
-            "recent_returns": list(self._recent_returns),
-            **({"guard": guard_state} if guard_state else {}),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.episodes = state["steps"], state["episodes"]
-        self._recent_returns = deque(state["recent_returns"], maxlen=RECENT_EPISODES)
-        self._guard, self._guard_state = None, state.get("guard", {})
-
-    def _collect_screened(self, uniform: bool) -> tuple[Rollout, Sequence[float]]:
-        """A cluster's rollouts are screened as they arrive, so the scales outlive an actor."""
-        rollout, returns = self._collect(uniform)
-        self._make_guard(rollout.reward.shape[1])
-        if self._guard:
-            self._guard.screen_rollout(rollout)
-        return rollout, returns
-
-    def _make_guard(self, num_envs: int, *, screens_reward: bool = True) -> None:
-        if self._guard is None and self._replaces_outliers and self._obs_spec is not None:
-            self._guard = OutlierGuard(self._obs_spec, num_envs, screens_reward=screens_reward)
-            self._guard.load_state_dict(self._guard_state)
-
-    def _keep_outliers(self) -> None:
-        self._replaces_outliers, self._guard, self._guard_state = False, None, {}
-
-    def _count(self, rows: int, num_envs: int, returns: Sequence[float]) -> None:
-        self._recent_returns.extend(returns[-RECENT_EPISODES:])
-        self.episodes += len(returns)
-        self.steps += rows * num_envs
-        if self._guard and not self._has_warned and (outlier := self._guard.outlier()):
-            self._has_warned = True
-            step = self.steps // num_envs - outlier.steps_since
-            in_run = f" (step {step * num_envs:,} of the run)" if num_envs > 1 else ""
-            warn_of_glitch(outlier, f"Environment {outlier.env}, at step {step:,}{in_run}")
-
-    @abstractmethod
-    def _collect(self, uniform: bool) -> tuple[Rollout, Sequence[float]]:
-        """A rollout, and the returns of the episodes that ended in it."""
 
 
 class Collector(RolloutSource):
@@ -163,23 +69,28 @@ class Collector(RolloutSource):
             raise TypeError(f"Expected a batched environment, but got {env!r}. Use make_env on it.")
         if env.agents is not None:
             raise TypeError("A Collector plays one agent. Train several with keelrl.Trainer.")
+        if episodic_life and env.device is not None:
+            raise ValueError("episodic_life needs environments on the host. Turn it off.")
         require_fit(policy, env.obs_spec, env.action_spec)
         super().__init__()
         self.env = env
         self.policy = policy
         self._clip_reward, self._episodic_life = clip_reward, episodic_life
         self._seed = whole_number("seed", seed, at_least=0)
-        self._rng = np.random.default_rng(derive_seed(self._seed, "actions"))
+        self._rng = action_rng(derive_seed(self._seed, "actions"), env, policy.device)
         self._action_sampler = ActionSampler(capture)
         self._compiled: CompiledSteps | None = None
-        self._open_returns = np.zeros(env.num_envs)
+        self._device = device = env.device
+        placed = partial(tree.map_leaves, partial(to_device, device=device))
+        self._open_returns = placed(np.zeros(env.num_envs))
         self._lives = np.zeros(env.num_envs)  # 0 until a game's first step has told
         self._has_seen_lives = self._is_mid_step = False
         self._obs = env.reset(seed=self._seed)
         self._replaces_outliers, self._obs_spec = replace_outliers, env.obs_spec
 
         shape = whole_number("rollout_steps", rollout_steps, at_least=1), env.num_envs
-        self._masks, self._state = Masks.of(policy), Policy.initial_state(policy, env.num_envs)
+        state = Policy.initial_state(policy, env.num_envs)
+        self._state = placed(state)
         raw_action = raw_action_like(policy, self._obs)
         arrays: dict[str, Any] = {
             "obs": env.obs_spec.zeros(shape),
@@ -190,10 +101,16 @@ class Collector(RolloutSource):
             "truncated": np.zeros(shape, np.bool_),
             "next_obs": env.obs_spec.zeros(shape),
         }
-        self._rollout = Rollout(**arrays)
-        if self._state.size:
-            before, after = ({"state": self._state[None].repeat(shape[0], 0)} for _ in range(2))
-            self._rollout = RolloutInContext(**arrays, context=before, next_context=after)
+        if state.size:
+            contexts = ("context", "next_context")
+            arrays |= {name: {"state": state[None].repeat(shape[0], 0)} for name in contexts}
+        self._rollout = (RolloutInContext if state.size else Rollout)(**placed(arrays))
+        if device is None:
+            self._masks = Masks.of(policy)
+        else:
+            self._uniform = UniformActions(policy, device)
+            self._ended = EndedEpisodes(self._open_returns, capture)
+            self._watch = ValueWatch(policy, device, capture, "Environment {}".format)
 
     def __repr__(self) -> str:
         mean = "None" if self.mean_return is None else score_text(self.mean_return)
@@ -212,12 +129,13 @@ class Collector(RolloutSource):
         env_state = self.env.state_dict()
         return {
             **super().state_dict(),
-            "rng": self._rng.bit_generator.state,
+            **rng_state(self._rng),
             "env": env_state,
-            "obs": None if env_state is None else tree.leaves(tree.copy(self._obs)),
-            "open_returns": self._open_returns.copy(),
+            "obs": None if env_state is None else list(map(saved, tree.leaves(self._obs))),
+            "open_returns": saved(self._open_returns),
             **({"lives": self._lives.copy()} if self._episodic_life else {}),
-            **({"recurrent_state": self._state.copy()} if self._state.size else {}),
+            **({"recurrent_state": saved(self._state)} if self._state.shape[1] else {}),
+            **({} if self._device is None else {"watch": self._watch.state_dict()}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -232,17 +150,27 @@ class Collector(RolloutSource):
         """
         super().load_state_dict(state)
         if self.env.load_state_dict(state.get("env")):
-            self._obs = tree.copy(tree.from_leaves(self._obs, state["obs"]))
-            self._open_returns[:] = state["open_returns"]
+            self._obs = tree.map_leaves(like, tree.from_leaves(self._obs, state["obs"]), self._obs)
+            self._open_returns[:] = like(state["open_returns"], self._open_returns)
             self._lives[:] = state.get("lives", 0)
-            self._state[:] = state.get("recurrent_state", 0)
+            self._state[:] = like(state.get("recurrent_state", 0), self._state)
             self._compiled, self._is_mid_step = None, False
         else:
             self._start_new_episodes()
+        if self._device is not None:
+            self._watch.load_state_dict(state.get("watch", {}))
         if "rng" in state:
-            self._rng.bit_generator.state = state["rng"]
-        else:  # the state is a cluster's
-            self._rng = np.random.default_rng(derive_seed(self._seed, f"actions {self.steps}"))
+            load_rng_state(self._rng, state)
+        else:  # the state is a cluster's, or another learner's
+            seed = derive_seed(self._seed, f"actions {self.steps}")
+            self._rng = action_rng(seed, self.env, self.policy.device)
+
+    def _settle(self) -> None:
+        if self._device is not None:
+            self._watch.settle(self._steps_of_each(self.env.num_envs))
+            self._count_episodes(*self._ended.settle())
+        self._metrics = self.env._settle() or self._metrics
+        super()._settle()
 
     def _start_new_episodes(self) -> None:
         self._obs = self.env.reset(seed=derive_seed(self._seed, f"resume at {self.steps}"))
@@ -254,8 +182,24 @@ class Collector(RolloutSource):
 
     def _collect_screened(self, uniform: bool) -> tuple[Rollout, list[float]]:
         """Each step is screened as it is taken, so that the policy does not act on a glitch."""
+        if self._device is not None:
+            return self._collect_watched(uniform), []
         self._start_screening()
         return self._collect(uniform)
+
+    def _collect_watched(self, uniform: bool) -> Rollout:
+        """On a device, values are checked and episodes are counted for the whole rollout."""
+        try:
+            rollout, _ = self._collect(uniform)
+        except Exception:  # a simulator may refuse the NaN actions of a policy that has diverged
+            self._watch.check(self._rollout, screens_reward=False)
+            self._watch.settle(self._steps_of_each(self.env.num_envs) + len(self._rollout.reward))
+            raise
+        self._ended.note(rollout.reward, rollout.terminated | rollout.truncated)  # type: ignore[arg-type]
+        screens = self._replaces_outliers and not self._clip_reward
+        reward: Any = self._watch.check(rollout, screens_reward=screens)
+        rollout.reward = reward.sign() if self._clip_reward else reward
+        return rollout
 
     def _start_screening(self) -> None:
         if self._guard is None:
@@ -269,10 +213,12 @@ class Collector(RolloutSource):
         rollout = replace(self._rollout)  # whose fields the caller may rebind
         if not uniform and (compiled := self._compiled_steps()):
             return rollout, self._run_compiled(compiled.collect)
+        is_on_host = self._device is None
         if uniform:
+            rollout.raw_action[:] = 0
+        if uniform and is_on_host:
             drawn = self.env.action_spec.sample(rollout.reward.shape, rng=self._rng)
             tree.put(rollout.action, ..., drawn)
-            rollout.raw_action[:] = 0
         returns: list[float] = []
         sampler, explore, t = self._action_sampler, None, 0
         while t < len(rollout.reward):
@@ -287,14 +233,18 @@ class Collector(RolloutSource):
                     else sampler.explore(self.policy, self._obs, state, self._rng)
                 )
                 tree.put(rollout.action, t, action)
+            elif not is_on_host:
+                tree.put(rollout.action, t, self._uniform.draw(self._obs, self._rng))
             elif self._masks:
                 tree.put(rollout.action, t, self._masks.random_actions(self._obs, self._rng))
             self._is_mid_step = True
             step = self.env.step(tree.take(rollout.action, t))
             if isinstance(rollout, RolloutInContext):
                 rollout.context["state"][t], rollout.next_context["state"][t] = self._state, state
-                self._state = np.where((step.terminated | step.truncated)[:, None], 0, state)
-            returns += self._finished_returns(step)
+                ended = step.terminated | step.truncated
+                self._state = namespace(state).where(ended[:, None], 0, state)
+            if is_on_host:
+                returns += self._finished_returns(step)
             if self._guard:
                 if not self._guard.has_started:
                     self._guard.start(tree.take(rollout.obs, t), step.obs)
@@ -310,7 +260,7 @@ class Collector(RolloutSource):
                 t += 1
             elif t:  # part of this row never happened: take it again, and cut the one before
                 rollout.truncated[t - 1] |= ~rollout.terminated[t - 1]
-        if self._clip_reward:
+        if self._clip_reward and is_on_host:
             np.sign(rollout.reward, out=rollout.reward)
         return rollout, returns
 

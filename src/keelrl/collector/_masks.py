@@ -49,10 +49,13 @@ class Masks(LegalActions):
         has_choice: Array = np.logical_or.reduceat(legal, self._starts, -1)
         if not has_choice.all():
             self._has_warned = True
-            warnings.warn(
-                f"{who(*np.argwhere(~has_choice)[0, :-1])} had to act, but its mask allows no "
-                "action. Wherever that happens, every action counts as legal. End the episode "
-                "there, or allow an action such as passing.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+            warn_of_empty_mask(who(*np.argwhere(~has_choice)[0, :-1]))
+
+
+def warn_of_empty_mask(who: str) -> None:
+    warnings.warn(
+        f"{who} had to act, but its mask allows no action. Wherever that happens, every action "
+        "counts as legal. End the episode there, or allow an action such as passing.",
+        RuntimeWarning,
+        stacklevel=5,
+    )

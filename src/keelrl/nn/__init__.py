@@ -13,6 +13,7 @@ from keelrl.nn._attributes import (
     save_attributes,
     users_attributes,
 )
+from keelrl.nn._central import split_spec
 from keelrl.nn._critics import Critics
 from keelrl.nn._dial import Dial
 from keelrl.nn._distributions import Categorical, Distribution, MultiCategorical, Normal
@@ -20,11 +21,13 @@ from keelrl.nn._encoders import Network, is_image, named_network, suitable_threa
 from keelrl.nn._fit import misfit, missing_mask, require_fit
 from keelrl.nn._global_state import OwnGenerators, seeded, usual_defaults, usual_modes
 from keelrl.nn._layers import layers_of, warn_of_other_layers
+from keelrl.nn._learners import ALONE, Learners, active_learners
 from keelrl.nn._mlp import ACTIVATIONS, MLP
 from keelrl.nn._normalizer import Normalizer, ObsNormalizers
 from keelrl.nn._optimizers import OPTIMIZERS, Adam, Optimizer
 from keelrl.nn._policy import Policy, has_own_explore
 from keelrl.nn._policy_file import KINDS, Preprocessing, restored
+from keelrl.nn._precision import PRECISIONS, autocast_for, tf32_products, without_autocast
 from keelrl.nn._q_policy import QPolicy
 from keelrl.nn._recurrence import opening_stored
 from keelrl.nn._renorm import BatchRenorm

@@ -26,7 +26,7 @@ class ActorCritic(Policy):
         action_spec: Discrete, MultiDiscrete, MultiBinary, a float Box, or a Dict or Tuple of those.
         hidden: The widths of each MLP's hidden layers. May be empty.
         critic_hidden: Those of the critic's MLP, if they differ.
-        activation: "tanh" or "relu".
+        activation: "tanh", "relu" or "elu".
         network: Your own encoder, or a function that builds one from the observation spec. It
             gets normalized observations and returns `[batch, features]`, or a pair of those
             (the actor's and the critic's).
@@ -102,8 +102,8 @@ class ActorCritic(Policy):
     def _value_of(self, features: Tensor) -> Tensor:
         if self._critic_view is not None and features.shape[-1] != self.feature_sizes[1]:
             raise TypeError(
-                "A central critic needs the whole game's state, which only training has. "
-                "Pass it batch.obs whole."
+                "A central critic needs the whole game's state, and one with critic_keys needs "
+                "those entries, which only training has. Pass it batch.obs whole."
             )
         value: Tensor = self.critic(features).squeeze(-1)
         return value

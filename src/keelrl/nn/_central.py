@@ -1,13 +1,17 @@
 """The part of a policy that reads what only its critic sees, such as a game's whole state."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
 from keelrl import tree
 from keelrl.nn._encoders import encoded, is_image, make_encoder
+from keelrl.nn._memory import raw_obs
 from keelrl.nn._normalizer import Normalizer
 from keelrl.nn._torch import to_tensor
-from keelrl.specs import Box, Spec, leaf_specs, nearest_to_zero
+from keelrl.records import Context
+from keelrl.specs import Box, Spec, as_spec, leaf_specs, nearest_to_zero
 from keelrl.tree import Tree
 
 
@@ -36,7 +40,38 @@ class CriticView(nn.Module):
         leaves = (f(x.float() if isinstance(spec, Box) else x.long()) for spec, f, x in parts)
         return encoded(self.encoder, tree.from_leaves(self._specs, leaves), self._specs)[1]
 
+    def twin(self) -> "CriticView":
+        """For another critic: a copy with its own weights, and the same normalizers."""
+        return copy.deepcopy(self, {id(self.normalizers): self.normalizers})
+
     def update_normalizers(self, critic_obs: Tree) -> None:
         for normalizer, leaf in zip(self.normalizers, tree.leaves(critic_obs), strict=True):
             if isinstance(normalizer, Normalizer):
                 normalizer.update(leaf)
+
+
+def split_spec(spec: Spec, critic_keys: tuple[str, ...]) -> tuple[Spec, Spec | None]:
+    """The actor's part of an observation, and the critic's if it has one."""
+    parts = leaf_specs(spec)
+    if not _has(parts, critic_keys):
+        return spec, None
+    return as_spec(without(parts, critic_keys)), as_spec({key: parts[key] for key in critic_keys})
+
+
+def without(obs: Tree, critic_keys: tuple[str, ...]) -> Tree:
+    if not critic_keys or not isinstance(obs, dict):
+        return obs
+    return {key: part for key, part in obs.items() if key not in critic_keys}
+
+
+def set_apart(obs: Tree, critic_keys: tuple[str, ...]) -> Tree:
+    """Observations that hold the critic's entries, as a `Context` with those in `critic_obs`."""
+    if not _has(raw := raw_obs(obs), critic_keys):
+        return obs
+    context = obs if isinstance(obs, Context) else Context(obs=obs)
+    for_actor = context._with_obs(lambda each: without(each, critic_keys))
+    return Context(for_actor, critic_obs={key: raw[key] for key in critic_keys})
+
+
+def _has(obs: Tree, keys: tuple[str, ...]) -> bool:
+    return bool(keys) and isinstance(obs, dict) and all(key in obs for key in keys)

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from keelrl._support import whole_number
 from keelrl.nn._actions import CategoricalHead, NestedHead
+from keelrl.nn._central import CriticView, set_apart
 from keelrl.nn._encoders import OneHot
 from keelrl.nn._memory import features_by
 from keelrl.nn._mlp import MLP
 from keelrl.nn._normalizer import ObsNormalizers
 from keelrl.nn._policy import Policy, head_of
+from keelrl.nn._targets import normalizers_of
 from keelrl.specs import MultiDiscrete
 from keelrl.tree import Tree
 
@@ -26,7 +28,7 @@ class Critics(nn.Module):
 
     They share one encoder, which starts as a copy of the policy's, with its memory if it has one.
     They use the policy's normalizers. A Discrete action picks one of each network's outputs, as in
-    DQN. Any other action is an input.
+    DQN. Any other action is an input. With `critic_keys`, they see those entries too.
 
     Args:
         policy: An `ActorCritic`, a `SquashedActor` or a `QPolicy`.
@@ -39,6 +41,7 @@ class Critics(nn.Module):
 
     obs_normalizers: ObsNormalizers
     _nested: NestedHead | None
+    _critic_view: CriticView
 
     def __init__(
         self,
@@ -62,8 +65,11 @@ class Critics(nn.Module):
         # Not as a submodule either, since its weights are the policy's.
         vars(self)["_nested"] = head if isinstance(head, NestedHead) else None
 
-        view = policy._critic_view  # which only the policy's own critic reads
-        inputs = policy.feature_sizes[1] - (0 if view is None else view.width)
+        view, self._critic_keys = policy._critic_view, policy._traits.critic_keys
+        inputs = policy.feature_sizes[1] - (view.width if view and policy._has_critic else 0)
+        if view and self._critic_keys:  # a central critic's view is the policy's alone
+            self._critic_view = view.twin()
+            inputs += view.width
         if self._picks_output:
             outputs *= head.width
         else:
@@ -81,7 +87,8 @@ class Critics(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Critics":
         """A copy uses the same normalizers, unless the policy is being copied with it."""
-        memo.setdefault(id(self.obs_normalizers), self.obs_normalizers)
+        for normalizers in normalizers_of(self):
+            memo.setdefault(id(normalizers), normalizers)
         clone = memo[id(self)] = type(self).__new__(type(self))
         vars(clone).update(copy.deepcopy(vars(self), memo))
         return clone
@@ -94,7 +101,10 @@ class Critics(nn.Module):
             raw_action: Actions as the policy draws them. See `Policy.to_raw_action`.
             count: Run only the first so many networks.
         """
+        obs = set_apart(obs, self._critic_keys)
         inputs = features_by(self.encoder, self.obs_normalizers(obs), self._leaf_specs)[1]
+        if self._critic_keys:
+            inputs = torch.cat([inputs, self._critic_view(obs["critic_obs"])], -1)
         leading = inputs.shape[:-1]
         if len(leading) > 1:
             inputs, raw_action = inputs.flatten(0, -2), raw_action.flatten(0, len(leading) - 1)

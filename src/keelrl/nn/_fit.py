@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from keelrl.nn._central import split_spec
 from keelrl.specs import MASK, Box, Spec, discrete_sizes, first_difference, leaf_specs
 
 if TYPE_CHECKING:
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 def require_fit(policy: "Policy", obs_spec: Spec, action_spec: Spec) -> None:
     """Refuse an environment that `policy` was not made for."""
+    obs_spec, _ = split_spec(obs_spec, policy._traits.critic_keys)
     if problem := misfit((policy.obs_spec, policy.action_spec), (obs_spec, action_spec)):
         raise ValueError(f"{problem} Use the environment that the policy was made for.")
 

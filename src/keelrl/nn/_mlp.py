@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from keelrl._support import unknown_name
+from keelrl.nn._precision import without_autocast
 from keelrl.nn._renorm import BatchRenorm
 
-ACTIVATIONS = ("tanh", "relu")
+_FUNCTIONS: dict[str, Any] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+ACTIVATIONS = tuple(_FUNCTIONS)
 NORMS = ("layer", "batch_renorm")
 
 
@@ -30,7 +33,7 @@ class MLP(nn.ModuleList):
         inputs: The number of input features.
         hidden: The widths of the hidden layers. With none, the network is linear.
         outputs: The number of outputs.
-        activation: "tanh" or "relu".
+        activation: "tanh", "relu" or "elu".
         gain: The size of the last layer's initial weights.
         norm: "layer" puts a `torch.nn.LayerNorm` before each activation. "batch_renorm" puts a
             `BatchRenorm` before each linear layer, the first and the last included.
@@ -61,11 +64,16 @@ class MLP(nn.ModuleList):
         self.activation = activation
 
     def forward(self, values: Tensor) -> Tensor:
-        *hidden, _ = filter(_has_weights, self)
+        *hidden, last = filter(_has_weights, self)
         for layer in self:
-            values = layer(values)
+            if layer is last and torch._C._is_any_autocast_enabled():
+                # bfloat16's three digits are too few for an action or a value.
+                with without_autocast(values.device):
+                    values = layer(values.float())
+            else:
+                values = layer(values)
             if layer in hidden:
-                values = values.tanh() if self.activation == "tanh" else values.relu()
+                values = _FUNCTIONS[self.activation](values)
         return values
 
     def __repr__(self) -> str:

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from keelrl import tree
+from keelrl._arrays import namespace
 from keelrl.kernels import BoundCall, Kernel
+from keelrl.nn._learners import active_learners
 from keelrl.nn._torch import to_array
 from keelrl.records import Array, Context
 from keelrl.tree import Tree
@@ -37,6 +39,7 @@ class Normalizer(nn.Module):
     mean_residue: Tensor  # what float32 rounds off, or small updates would be lost; MPS has no more
     std: Tensor
     count: Tensor
+    _stays_on_device = False  # tensors on the CPU are otherwise taken in as arrays are
 
     def __init__(self, shape: tuple[int, ...] = (), *, clip_outliers: bool = False) -> None:
         super().__init__()
@@ -53,10 +56,20 @@ class Normalizer(nn.Module):
         return f"shape={tuple(self.mean.shape)}"
 
     def update(self, batch: ArrayLike) -> None:
-        """Take in `[..., *shape]` values, merging the variances as Chan et al. (1979) do."""
+        """Take in `[..., *shape]` values, merging the variances as Chan et al. (1979) do.
+
+        Values on a GPU stay there, and are not checked for being finite.
+        """
+        learners = active_learners.get()
+        if isinstance(batch, Tensor) and (self._stays_on_device or not batch.is_cpu):
+            tensor = learners.joined(self._rows(batch.detach().to(self.mean)))
+            own = self.mean.view(-1), self.mean_residue.view(-1), self.std.view(-1)
+            if len(tensor):
+                _merge_rows(tensor, *own, self.count.view(1), self.clip_outliers)
+            return
         is_single = getattr(batch, "dtype", None) == np.float32  # which the loop widens itself
         values = np.asarray(batch, np.float32 if is_single else np.float64, order="C")
-        rows = self._rows(values)
+        rows = learners.joined(self._rows(values))
         buffers = self.mean, self.mean_residue, self.std
         moments = [np.asarray(to_array(buffer), np.float32).reshape(-1) for buffer in buffers]
         count = np.array([int(self.count)], np.int64)
@@ -64,7 +77,7 @@ class Normalizer(nn.Module):
             rows = _first_rows_clipped(rows)
         if _merge(rows, *moments, count, np.empty((4, rows.shape[1])), int(self.clip_outliers)):
             self._refuse(values)
-        if values.size:
+        if rows.size:
             for buffer, moment in zip(buffers, moments, strict=True):
                 buffer.copy_(torch.from_numpy(moment).view(buffer.shape))
             self.count.fill_(int(count[0]))
@@ -83,15 +96,17 @@ class Normalizer(nn.Module):
             fail=lambda: self._refuse(values),
         )
 
-    def _rows(self, values: Array) -> Array:
+    def _rows(self, values: Any) -> Any:
         shape = tuple(self.mean.shape)
         if values.shape[values.ndim - len(shape) :] != shape:
             self._refuse(values)
-        return values.reshape(values.size // max(math.prod(shape), 1), math.prod(shape))
+        return values.reshape(math.prod(values.shape) // max(math.prod(shape), 1), math.prod(shape))
 
     def _refuse(self, values: Array) -> NoReturn:
         shape = tuple(self.mean.shape)
-        raise ValueError(f"Expected finite values ending in shape {shape}; got {values.shape}.")
+        raise ValueError(
+            f"Expected finite values ending in shape {shape}; got {tuple(values.shape)}."
+        )
 
 
 class ObsNormalizers(nn.ModuleDict):
@@ -194,20 +209,27 @@ def _merge_twin(
         return 0
     if not np.isfinite(rows).all():
         return 1
-    rows = np.asarray(rows, np.float64)
-    if clips and count[0] >= _ENOUGH_ROWS:
-        is_far = (np.abs(rows - mean) > _FAR * std) & (std > 2 * _LEAST_STD)
-        is_far &= is_far.sum(0) < max(_COMMON_ROWS, _COMMON_SHARE * (len(rows) + count[0]))
-        rows = np.where(is_far, mean + _CLIPPED * std * np.sign(rows - mean), rows)
-    new = len(rows) / (len(rows) + int(count[0]))
-    old_mean, old_std = mean.astype(np.float64) + residue, std.astype(np.float64)
-    shift = rows.mean(0) - old_mean
-    variance = (1 - new) * old_std**2 + new * rows.var(0) + new * (1 - new) * shift**2
-    std[:] = np.maximum(np.sqrt(variance), _LEAST_STD)
-    mean[:] = merged = old_mean + new * shift
-    residue[:] = merged - mean
-    count += len(rows)
+    _merge_rows(np.asarray(rows, np.float64), mean, residue, std, count, bool(clips))
     return 0
+
+
+def _merge_rows(rows: Any, mean: Any, residue: Any, std: Any, count: Any, clips: bool) -> None:
+    """The loop's arithmetic on whole arrays or tensors, with no branch on a value."""
+    xp, size = namespace(rows), len(rows)
+    if clips:
+        is_judged = (std > 2 * _LEAST_STD) & (count >= _ENOUGH_ROWS)
+        is_far = (abs(rows - mean) > _FAR * std) & is_judged
+        outliers = is_far.sum(0)
+        is_far &= (outliers < _COMMON_ROWS) | (outliers < _COMMON_SHARE * (size + count))
+        rows = xp.where(is_far, mean + _CLIPPED * std * xp.sign(rows - mean), rows)
+    new, centre = size / (size + count), rows.mean(0)
+    shift, spread = centre - mean - residue, ((rows - centre) ** 2).mean(0)
+    variance = (1 - new) * std * std + new * spread + new * (1 - new) * shift**2
+    std[:] = xp.sqrt(variance).clip(_LEAST_STD)
+    before, change = tree.copy(mean), residue + new * shift
+    mean[:] = before + change
+    residue[:] = change - (mean - (before + xp.zeros_like(change)))
+    count += size
 
 
 _merge = Kernel(_merge_loop, _merge_twin)

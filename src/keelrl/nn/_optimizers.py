@@ -6,7 +6,7 @@ value is read into Python, so a step can be captured and never waits for a GPU.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -16,6 +16,8 @@ from torch.nn.functional import hardshrink
 
 from keelrl.errors import CheckpointError
 from keelrl.nn._dial import Dial
+from keelrl.nn._learners import active_learners
+from keelrl.nn._precision import without_autocast
 
 _EPSILON = 1e-5
 # An idle weight's moments decay into subnormal numbers, which are a hundred times slower.
@@ -24,6 +26,7 @@ _NEGLIGIBLE = 1e-30
 
 class Optimizer(ABC):
     _MOMENTS: ClassVar[tuple[str, ...]]
+    _rate_factor: Tensor | None = None  # by which a captured step itself changes the rate
 
     def __init__(
         self, parameters: Iterable[Tensor], learning_rate: float = 1e-3, max_grad_norm: float = 0.0
@@ -74,7 +77,10 @@ class Optimizer(ABC):
                 "The loss has no gradient. Compute it from the network's outputs, outside "
                 "torch.no_grad() and without detach()."
             )
-        gradients = torch.autograd.grad(loss, learning, allow_unused=True)
+        with without_autocast(loss.device):
+            return self._descend(torch.autograd.grad(loss, learning, allow_unused=True), learning)
+
+    def _descend(self, gradients: Sequence[Tensor | None], learning: list[Tensor]) -> Tensor:
         if all(part is None for part in gradients):
             raise ValueError(
                 "The loss depends on none of this optimizer's parameters, so nothing would learn. "
@@ -91,11 +97,15 @@ class Optimizer(ABC):
             ).to(self._dtype)
             if gradient.device != self._steps.device:
                 self._move_to(gradient.device)
+            gradient = active_learners.get().mean(gradient)
             norm = gradient.dot(gradient).sqrt_()
             self._steps += 1
             if self._max_grad_norm:
                 gradient *= (self._max_grad_norm / norm).clamp_(max=1)
-            changes = torch.split(self._change(gradient), self._sizes)
+            change = self._change(gradient)
+            if self._rate_factor is not None:
+                change = change * self._rate_factor
+            changes = torch.split(change, self._sizes)
             pairs = zip(self._parameters, changes, strict=True)
             _subtract(learning, [part.view_as(p) for p, part in pairs if p.requires_grad])
         return norm

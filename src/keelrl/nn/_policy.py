@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
+from keelrl._arrays import to_numpy
 from keelrl._support import is_ours, unknown_name, whole_number
 from keelrl.nn._arrays import action_array, checked_obs, cleared_state, tensor_dtype
 from keelrl.nn._cells import CELLS
-from keelrl.nn._central import CriticView
+from keelrl.nn._central import CriticView, set_apart, split_spec, without
 from keelrl.nn._encoders import Network, is_image, make_encoder, named_network
 from keelrl.nn._fit import missing_mask
 from keelrl.nn._global_state import follow_default_dtype
@@ -57,7 +58,7 @@ class Policy(NamesYield, ABC):
         obs_spec: A spec or a Gymnasium space.
         action_spec: A spec or a Gymnasium space.
         hidden: The widths of the hidden layers.
-        activation: "tanh" or "relu".
+        activation: "tanh", "relu" or "elu".
         normalize_obs: Keep running statistics of each Box that is not an image.
         masked: Take only the actions that `obs["action_mask"]` allows.
         recurrent: "gru" or "lstm", for a memory. Act with `step`.
@@ -118,14 +119,19 @@ class Policy(NamesYield, ABC):
             "activation": activation,
             "normalize_obs": normalize_obs,
         }
-        self.obs_spec = as_spec(obs_spec)
+        self.obs_spec, for_critic = split_spec(as_spec(obs_spec), asked_traits.get().critic_keys)
         self.action_spec = as_spec(action_spec)
         self._leaf_specs = leaf_specs(self.obs_spec)
         if not tree.leaves(self._leaf_specs):
             raise ValueError(f"The observation space {self.obs_spec} is empty. Give it a part.")
         self._leaf_dtypes = tree.map_leaves(tensor_dtype, self._leaf_specs)
         self._action_specs = leaf_specs(self.action_spec)
-        self._take_traits(masked=masked, recurrent=recurrent, recurrent_size=recurrent_size)
+        self._take_traits(
+            masked=masked,
+            recurrent=recurrent,
+            recurrent_size=recurrent_size,
+            critic_obs_spec=for_critic,
+        )
         self.obs_normalizers = ObsNormalizers(
             {
                 str(position): Normalizer(spec.shape, clip_outliers=True)
@@ -157,7 +163,7 @@ class Policy(NamesYield, ABC):
             TypeError: The policy is recurrent, so it acts with `step`.
         """
         self._refuse_if_recurrent()
-        obs = checked_obs(obs, self.obs_spec, self._leaf_specs)
+        obs = self._checked(obs)
         if not deterministic:
             return self._explore_legally(obs, np.random.default_rng(rng))[0]
         with torch.inference_mode():
@@ -195,8 +201,10 @@ class Policy(NamesYield, ABC):
         Raises:
             ValueError: As for `act`, or `state` or `starts` does not fit the batch.
         """
-        obs = checked_obs(obs, self.obs_spec, self._leaf_specs)
-        state = cleared_state(state, starts, (len(tree.leaves(obs)[0]), self._state_size))
+        obs = self._checked(obs)
+        state = cleared_state(
+            to_numpy(state), to_numpy(starts), (len(tree.leaves(obs)[0]), self._state_size)
+        )
         if not self._state_size:
             return self.act(obs, deterministic, rng=rng), state
         rng = None if deterministic else np.random.default_rng(rng)
@@ -220,14 +228,14 @@ class Policy(NamesYield, ABC):
         """
         self._refuse_if_recurrent()
         with torch.inference_mode():
-            return self._to_arrays(*self.sample_actions(self.to_tensors(obs), rng))
+            return self._to_arrays(*self.sample_actions(self._to_act_on(obs), rng))
 
     def to_tensors(self, obs: Tree) -> Tree:
         """Arrays as tensors on this policy's device, not yet normalized. Memory may be shared.
 
         Images of uint8 stay so, other Boxes become float32, and discrete values become int64.
         """
-        device = self.device
+        device, obs = self.device, set_apart(obs, self._traits.critic_keys)
         if isinstance(obs, Context):
             return tree.map_leaves(lambda x: to_tensor(x, device), obs._with_obs(self.to_tensors))
 
@@ -241,6 +249,7 @@ class Policy(NamesYield, ABC):
 
     def update_normalizers(self, obs: Tree) -> None:
         """Add raw observations, with any leading axes, to the running statistics."""
+        obs = set_apart(obs, self._traits.critic_keys)
         if isinstance(obs, Context) and self._critic_view is not None:
             self._critic_view.update_normalizers(obs.critic_obs)
         leaves = tree.leaves(raw_obs(obs))
@@ -315,10 +324,10 @@ class Policy(NamesYield, ABC):
             inputs, size = sizes[: 1 + self._has_critic], traits.recurrent_size
             self.encoder = Recurrent(self.encoder, self._leaf_specs, inputs, traits.recurrent, size)
             sizes = [width + size for width in sizes]
-        if traits.critic_obs_spec is not None and self._has_critic:
+        if traits.critic_obs_spec is not None and (self._has_critic or traits.critic_keys):
             normalize = self._options["normalize_obs"]
             self._critic_view = CriticView(traits.critic_obs_spec, normalize=normalize)
-            sizes[1] += self._critic_view.width
+            sizes[1] += self._critic_view.width * self._has_critic
         self.feature_sizes = sizes[0], sizes[1]
         return self.feature_sizes
 
@@ -330,17 +339,27 @@ class Policy(NamesYield, ABC):
         """
         if isinstance(obs, Context) and "features" in obs:  # which `_decide` has worked out
             return obs.features  # type: ignore[no-any-return]
+        obs = set_apart(obs, self._traits.critic_keys)
         for_actor, for_critic = features_by(
             self.encoder, self.obs_normalizers(obs), self._leaf_specs
         )
-        if self._critic_view is not None and isinstance(obs, Context) and "critic_obs" in obs:
-            for_critic = torch.cat([for_critic, self._critic_view(obs.critic_obs)], -1)
+        view = self._critic_view if self._has_critic else None
+        if view is not None and isinstance(obs, Context) and "critic_obs" in obs:
+            for_critic = torch.cat([for_critic, view(obs.critic_obs)], -1)
         return for_actor, for_critic
 
     @property
     def _state_size(self) -> int:
         encoder = self._modules.get("encoder")
         return encoder.state_size if isinstance(encoder, Recurrent) else 0
+
+    def _checked(self, obs: Tree) -> Tree:
+        own = tree.map_leaves(to_numpy, without(obs, self._traits.critic_keys))
+        return checked_obs(own, self.obs_spec, self._leaf_specs)
+
+    def _to_act_on(self, obs: Tree) -> Tree:
+        """As tensors, without what only a critic sees."""
+        return self.to_tensors(without(obs, self._traits.critic_keys))
 
     def _take_traits(self, **given: Any) -> None:
         self._mask_frames = mask_frames(self.obs_spec, self.action_spec)

@@ -27,7 +27,7 @@ class SquashedActor(Policy):
         obs_spec: A spec or a Gymnasium space.
         action_spec: A float Box with finite bounds.
         hidden: The widths of the MLP's hidden layers. May be empty.
-        activation: "tanh" or "relu".
+        activation: "tanh", "relu" or "elu".
         network: Your own encoder, as for `ActorCritic`.
         normalize_obs: Keep running statistics of each Box that is not an image.
         seed: For the initial weights. By default they come from torch's own generator.

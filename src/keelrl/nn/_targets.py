@@ -6,14 +6,23 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from keelrl.nn._central import CriticView
+
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def target_network(online: ModuleT) -> ModuleT:
     """A copy of `online` that takes no gradients, and shares its observation normalizers."""
-    normalizers = (getattr(module, "obs_normalizers", None) for module in online.modules())
-    shared: dict[int, Any] = {id(each): each for each in normalizers if each is not None}
+    shared: dict[int, Any] = {id(each): each for each in normalizers_of(online)}
     return copy.deepcopy(online, shared).requires_grad_(False).eval()
+
+
+def normalizers_of(network: nn.Module) -> list[nn.Module]:
+    found = [
+        part.normalizers if isinstance(part, CriticView) else getattr(part, "obs_normalizers", None)
+        for part in network.modules()
+    ]
+    return [each for each in found if each is not None]
 
 
 @torch.no_grad()

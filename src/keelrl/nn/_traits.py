@@ -1,4 +1,4 @@
-"""What a run asks of its policy, whatever the policy's class: masks, memory, a central critic.
+"""What a run asks of its policy, whatever the policy's class: masks, memory, a critic's own view.
 
 They reach `Policy.__init__` through a context, so that a user's subclass gets them although its
 constructor does not pass them on.
@@ -15,13 +15,19 @@ from keelrl.specs import Spec, from_json
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """`fetches_mask`: it was asked to be masked, so its environment's mask may lie in `info`."""
+    """
+    Attributes:
+        fetches_mask: It was asked to be masked, so its environment's mask may lie in `info`.
+        critic_keys: The entries of the environment's observation that make up `critic_obs_spec`,
+            and that the policy's own spec lacks.
+    """
 
     masked: bool = False
     fetches_mask: bool = False
     recurrent: str | None = None
     recurrent_size: int = 64
     critic_obs_spec: Spec | None = None
+    critic_keys: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"critic_obs_spec": (spec := self.critic_obs_spec) and spec.to_json()}
@@ -29,7 +35,8 @@ class Traits:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Traits":
         spec = stored.get("critic_obs_spec")
-        return replace(cls(**stored), critic_obs_spec=from_json(spec) if spec else None)
+        keys = tuple(stored.get("critic_keys", ()))
+        return replace(cls(**stored), critic_obs_spec=spec and from_json(spec), critic_keys=keys)
 
 
 NO_TRAITS = Traits()

@@ -1,10 +1,11 @@
 """Opens a run's environments, and builds the learner and the runner on them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from keelrl._support import capability
 from keelrl.algorithms import OffPolicyConfig
 from keelrl.envs import Env, EnvSource, Replays, replays_by_default
 from keelrl.nn import (
+    Learners,
     Network,
     OwnGenerators,
     require_numpy_bridge,
@@ -31,7 +33,9 @@ from keelrl.training._learners import Learner, OfflineLearner, OnlineLearner
 from keelrl.training._masking import warn_of_an_unused_mask
 from keelrl.training._metrics import summary_writer
 from keelrl.training._plan import Plan
+from keelrl.training._presets import MANY_ENVS
 from keelrl.training._runner import Runner
+from keelrl.training._together import with_even_shares
 
 
 @contextmanager
@@ -39,41 +43,51 @@ def assembled(
     plan: Plan,
     source: EnvSource,
     network: Network | None,
-    required_num_envs: int | None,
+    chosen: Mapping[str, Any] | None,
+    learners: Learners,
     checkpoint: State | None = None,
 ) -> Iterator[Runner]:
-    """A runner with its environments open, and torch's threads set for it."""
+    """A runner with its environments open, and torch's threads set for it.
+
+    `chosen` are the settings that the user gave to a new run, and None for a stored one.
+    """
+    is_fixed = "num_envs" in chosen if chosen is not None else not source.is_live
+    plan = with_even_shares(plan, learners, is_chosen=is_fixed)
     run = plan.run
     require_numpy_bridge()
     device = resolve_device(run.device)
     if run.tensorboard:
         summary_writer()
-    if run.eval_every and not plan.is_offline and source.is_live:
-        raise ValueError(
-            "eval_every needs environments of its own, but a live one was given. "
-            "Give an id or a factory."
-        )
     source = source.adapted(masked=bool(capability(plan.config, "masked")))
     is_central, replays = capability(plan.config, "central_critic"), _replays(plan)
     for_training = source.adapted(state=is_central, replayable=replays)
     require_room_for_envs(plan, source, device)
     # Only code of the user's draws from torch's generators while it trains.
     may_draw = network is not None or not plan.algorithm.is_built_in
-    generators = OwnGenerators(derive_seed(run.seed, "torch"), device, is_exclusive=may_draw)
+    seed = derive_seed(learners.own_seed(run.seed), "torch")
+    generators = OwnGenerators(seed, device, is_exclusive=may_draw)
     with ExitStack() as stack:
         with generators.applied():
-            envs = stack.enter_context(
-                environments(plan, for_training, required_num_envs, checkpoint)
+            plan, envs = stack.enter_context(
+                environments(plan, for_training, chosen, checkpoint, learners)
             )
-            stack.enter_context(using_threads(run.threads or suitable_threads(envs.obs_spec)))
+        if plan.run.device != run.device:  # the simulator's, which has a generator of its own
+            generators = OwnGenerators(seed, resolve_device(plan.run.device), is_exclusive=may_draw)
+        with generators.applied(), learners.active():
+            stack.enter_context(using_threads(run.threads or _threads_for(envs)))
             if callable(replays):
                 replays = replays(envs.obs_spec, envs.action_spec)
             if run.exact_resume is None:
-                plan = replace(plan, run=replace(run, exact_resume=replays))
+                plan = replace(plan, run=replace(plan.run, exact_resume=replays))
             learner = _learner(plan, source, envs, network, stack, resumes=bool(checkpoint))
             runner = Runner(learner, envs, source, generators)
         del checkpoint  # this frame lasts as long as the run
         yield runner
+
+
+def _threads_for(envs: Environments) -> int:
+    has_many = envs.env.device is not None and envs.num_envs >= MANY_ENVS
+    return torch.get_num_threads() if has_many else suitable_threads(envs.obs_spec)
 
 
 def _replays(plan: Plan) -> Replays:

@@ -1,7 +1,7 @@
 """Where a run's rollouts come from: environments on this machine, or actors on a cluster."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,9 +12,11 @@ from keelrl._support import capability
 from keelrl.algorithms import OffPolicyConfig
 from keelrl.collector import LIVES, AgentCollector, Collector
 from keelrl.distributed import ActorPool, RayAgentCollector, RayCollector, connected
-from keelrl.envs import Env, EnvSource, read_statistics, restore_statistics
+from keelrl.envs import Env, EnvSource, on_host, read_statistics, restore_statistics
+from keelrl.nn import Learners
 from keelrl.specs import Spec
 from keelrl.training._plan import Plan
+from keelrl.training._simulators import needs_host, suited_to
 
 _ROLLOUTS_AHEAD = 2  # of an off-policy learner: one under way, and one to absorb a slow spell
 
@@ -27,6 +29,7 @@ class RemoteEnv:
     action_spec: Spec
     num_envs: int
     agents: tuple[str, ...] | None = None
+    device = None
     _collector: ActorPool | None = field(default=None, repr=False)
     _mask: str | None = field(default=None, repr=False)
 
@@ -50,11 +53,13 @@ class Environments:
         frames_stacked: By keelrl. It is 1 if the observations come as stacks.
         collector_for: From a policy to a `RolloutSource`, or for several agents from a `Lineup` to
             a `MoveSource`.
+        shared: The batch itself, if evaluations cannot have one of their own.
     """
 
     env: Env | RemoteEnv
     collector_for: Callable[[Any], Any]
     frames_stacked: int = 1
+    shared: Env | None = None
 
     @property
     def obs_spec(self) -> Spec:
@@ -82,8 +87,13 @@ class Environments:
 
 @contextmanager
 def environments(
-    plan: Plan, source: EnvSource, required_num_envs: int | None, checkpoint: State | None
-) -> Iterator[Environments]:
+    plan: Plan,
+    source: EnvSource,
+    chosen: Mapping[str, Any] | None,
+    checkpoint: State | None,
+    learners: Learners,
+) -> Iterator[tuple[Plan, Environments]]:
+    """Also gives the plan as they settle it. `chosen` are the user's settings for a new run."""
     run = plan.run
     stacking: dict[str, Any] = {"frame_stack": plan.config.frame_stack, "unless_stacked": True}
     if checkpoint:  # which has settled whether they come as stacks
@@ -99,12 +109,16 @@ def environments(
         if run.actors:
             warnings.warn("actors does nothing without ray. Set ray too.", RuntimeWarning, 2)
         env_options |= stacking
-        with source.open(required_num_envs, default_num_envs=run.num_envs, **env_options) as env:
-            kind = Collector if env.agents is None else AgentCollector
-            here = partial(kind, env, seed=run.seed, **_collector_options(plan, env))
-            yield Environments(env, here, _frames_stacked(env))
+        num_envs = learners.share(run.num_envs)
+        # A stored run tells a simulator's factory what the user once did, or what it chose itself.
+        told = {"num_envs", "device"} if chosen is None and source.takes_num_envs else chosen or ()
+        required = num_envs if "num_envs" in told and not plan.is_offline else None
+        device = run.device if "device" in told or run.backend == "torch" else None
+        with source.open(required, default_num_envs=num_envs, device=device, **env_options) as env:
+            if chosen is not None:
+                plan = suited_to(env, plan, source.task, chosen, learners)
+            yield plan, _here(plan, source, env, learners)
         return
-
     if (least := max(run.actors, 1) * max(run.workers, 1)) > run.num_envs:
         raise ValueError(
             f"These actors and workers need {least} environments, but num_envs is {run.num_envs}. "
@@ -139,7 +153,25 @@ def environments(
             stack.callback(setattr, remote, "_collector", None)
             return stack.enter_context(closing(collector))
 
-        yield Environments(remote, on_the_cluster, env_options["frame_stack"])
+        yield plan, Environments(remote, on_the_cluster, env_options["frame_stack"])
+
+
+def _here(plan: Plan, source: EnvSource, env: Env, learners: Learners) -> Environments:
+    frames, shared = _frames_stacked(env), None
+    if env.device is not None and (source.is_live or env._simulator.is_only_instance):
+        shared = env._inner if frames > 1 else env
+    elif plan.run.eval_every and not plan.is_offline and source.is_live:
+        raise ValueError(
+            "eval_every needs environments of its own, but a live one was given. "
+            "Give an id or a factory."
+        )
+    env = on_host(env) if needs_host(plan, env) else env
+    kind, seed = (
+        Collector if env.agents is None else AgentCollector,
+        learners.own_seed(plan.run.seed),
+    )
+    collector_for = partial(kind, env, seed=seed, **_collector_options(plan, env))
+    return Environments(env, collector_for, frames, shared)
 
 
 def _collector_options(plan: Plan, env: Env) -> dict[str, Any]:
@@ -158,6 +190,8 @@ def _collector_options(plan: Plan, env: Env) -> dict[str, Any]:
                 "Give a PettingZoo environment, or train without that, as with plain ppo."
             )
         return options | {"rollout_steps": config.rollout_steps, "episodic_life": run.episodic_life}
+    if capability(config, "critic_keys"):
+        raise ValueError("critic_keys is for a single agent. For several, use central_critic.")
     if run.episodic_life:
         raise ValueError("episodic_life is for a single agent, since info has one count of lives.")
     if len(env.agents) < 2 and (run.opponent_pool or run.eval_opponent):

@@ -50,6 +50,7 @@ class CompiledLoop:
         # The Python loop calls these, and this one does what keelrl's own would.
         replaced = algorithm.update, algorithm.set_exploration, algorithm.policy.update_normalizers
         self._is_possible = all(map(is_ours, replaced)) and type(buffer) is ReplayBuffer
+        self._is_possible &= algorithm._updater.learners.count == 1
 
     def run(self, until: int) -> dict[str, float] | None:
         """Take some turns, up to the one that reaches step `until`, and return their last metrics.
@@ -80,6 +81,7 @@ class CompiledLoop:
         updater = algorithm._updater
         rows, num_envs = parts.steps.rollout.reward.shape
         collector._count(rows * len(starts), num_envs, returns)
+        collector._settle()
         updater.count += len(order) - len(starts)
         algorithm.set_exploration(progress[-1])
         metrics = {}

@@ -11,7 +11,7 @@ import numpy as np
 from keelrl import tree
 from keelrl._random import derive_seed
 from keelrl._support import whole_number
-from keelrl.envs import Env, EnvSource
+from keelrl.envs import Env, EnvSource, on_host
 from keelrl.nn import (
     suitable_threads,
     using_threads,
@@ -58,7 +58,7 @@ class Episodes:
             player.at_home_in(env),
             using_threads(suitable_threads(env.obs_spec)),
         ):
-            yield env
+            yield on_host(env)
 
     def play(
         self, player: Player, env: Env, *, keep_steps: bool = False

@@ -18,7 +18,7 @@ from keelrl import tree
 from keelrl._support import capability, gigabytes, memory_limit
 from keelrl.algorithms import BatchConfig, CQLConfig, OffPolicyConfig, OnPolicyConfig, TQCConfig
 from keelrl.envs import EnvSource
-from keelrl.nn import Network, is_image
+from keelrl.nn import ALONE, Network, is_image
 from keelrl.specs import Box, MultiBinary, Spec, leaf_specs, nbytes_of
 from keelrl.training._collecting import Environments
 from keelrl.training._plan import Plan
@@ -31,6 +31,7 @@ _WORKER = 30_000_000  # Python with NumPy and Gymnasium
 _FLAGS_AND_REWARD = 6
 _ESTIMATES = 4 * _FLOAT  # two values, an advantage and a target
 _MANY_ENVS = 1024  # which take seconds to make
+_STOCK = "gymnasium.", "ale_py."
 _FEW, _MANY = 2**19, 2**24  # weights and activations of one MLP
 _SLOW_TO_START = 2**26  # weights in one layer, whose orthogonal start takes a minute or more
 # Widths that stand in for the real ones. As primes, they are unlikely to be any other size.
@@ -51,7 +52,8 @@ def require_room_for_envs(plan: Plan, source: EnvSource, device: torch.device) -
     if (num_envs := plan.run.num_envs) > _MANY_ENVS:
         obs: Spec = MultiBinary(1)  # the least that it can be
         action = obs
-        if source.registration:  # a factory is not tried, as its simulator may start only once
+        # Others are not tried, since a simulator may start only once.
+        if source.registration and str(source.registration.entry_point).startswith(_STOCK):
             with source.open(1, backend=plan.run.backend) as env:
                 obs, action = env.obs_spec, env.action_spec
         needs += _of_rollouts(plan, obs, action, num_envs)
@@ -63,10 +65,10 @@ def require_room(
 ) -> None:
     """Raise a MemoryError, which names the setting to lower, if the whole run cannot fit."""
     specs = envs.obs_spec, envs.action_spec
+    of_data = *_of_rollouts(plan, *specs, envs.num_envs), *_of_replay(plan, *specs)
     needs = [
         *_of_workers(plan),
-        *_of_rollouts(plan, *specs, envs.num_envs),
-        *_of_replay(plan, *specs),
+        *(replace(need, is_on_device=True) if envs.env.device else need for need in of_data),
         *_of_learning(plan, envs, network),
         *_of_recurrence(plan, envs),
     ]
@@ -204,7 +206,9 @@ def _weights(
     try:
         config = replace(plan.config, **shrunk)
         network = copy.deepcopy(network)
-        miniature = plan.algorithm.kind(envs.obs_spec, envs.action_spec, config, network=network)
+        with ALONE.active():
+            specs = envs.obs_spec, envs.action_spec
+            miniature = plan.algorithm.kind(*specs, config, network=network)
     except Exception:  # a user's class may insist on its widths, and a fault will show again
         return [], []
     parts = miniature._updater.parts

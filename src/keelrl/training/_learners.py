@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,19 +23,20 @@ from keelrl.datasets import (
     load_dataset,
 )
 from keelrl.envs import EnvSource
-from keelrl.nn import Network
+from keelrl.nn import Learners, Network, active_learners
 from keelrl.replay import Hindsight, ReplayBuffer, capacity_to_split, clip_rewards, split_into_rings
 from keelrl.training._collecting import Environments
 from keelrl.training._loops import (
     Progress,
     fit_normalizers,
     off_policy_runs,
-    offline_loop,
+    offline_runs,
     on_policy_loop,
     progress_of,
 )
 from keelrl.training._masking import with_masked_settled
 from keelrl.training._plan import Plan
+from keelrl.training._redistribution import share_of_rings
 from keelrl.training._reference_env import reference_source
 
 
@@ -102,6 +103,24 @@ class Learner(ABC):
     def loop(self, steps: int, *, every_rollout: bool) -> Iterator[Progress]:
         """Without `every_rollout`, it need only report where the runner has something to do."""
 
+    def start_new_episodes(self) -> None:  # noqa: B027
+        """After something else has stepped its environments."""
+
+    def redistributed(self, states: list[State]) -> State:
+        """This learner's part of what another number of learners saved."""
+        return states[0]
+
+    def _pause_at(self, every_rollout: bool) -> Callable[[int], int] | None:
+        return None if every_rollout else self._next_pause
+
+    def _next_pause(self, steps: int) -> int:
+        """The first step after `steps` at which the runner has something to do or to check."""
+        run = self.plan.run
+        if run.stop_at_return is not None and not self.plan.is_offline:
+            return steps + 1
+        intervals = filter(None, (run.log_every, run.eval_every, run.checkpoint_every))
+        return min((steps // interval + 1) * interval for interval in intervals)
+
     @abstractmethod
     def progress(self) -> Progress: ...
 
@@ -125,7 +144,8 @@ class OnlineLearner(Learner):
         resumes: bool,
         hindsight: Hindsight | None = None,
     ) -> None:
-        plan = replace(plan, run=replace(plan.run, num_envs=envs.num_envs))
+        self._learners = learners = active_learners.get()
+        plan = replace(plan, run=replace(plan.run, num_envs=envs.num_envs * learners.count))
         dataset = None if resumes or plan.run.dataset is None else _load(plan, envs)
         if dataset is not None:
             plan = _with_room_for(dataset, plan)
@@ -140,13 +160,15 @@ class OnlineLearner(Learner):
                     stacklevel=2,
                 )
         super().__init__(plan, envs, network, dataset)
+        if envs.env.device is not None:
+            self.algorithm._updater.stay_on_device()
         self._collector = envs.collector_for(self.algorithm.policy)
         if isinstance(self.algorithm, OffPolicyAlgorithm):
             self.buffer = self.algorithm.make_buffer(envs.num_envs)
             if hindsight and not self.buffer.hindsight:
                 self.buffer.hindsight = hindsight
             if dataset is not None:
-                split_into_rings(dataset._buffer, self.buffer)
+                _fill(self.buffer, dataset, learners, plan.config)
                 fit_normalizers(self.algorithm.policy, dataset, self.buffer)
             if plan.run.steps <= (warmup := self.algorithm.config.warmup_steps):
                 warnings.warn(
@@ -159,18 +181,20 @@ class OnlineLearner(Learner):
     def loop(self, steps: int, *, every_rollout: bool) -> Iterator[Progress]:
         if self.buffer is None:
             return on_policy_loop(self.algorithm, self._collector, steps=steps)
-        pause_at = None if every_rollout else self._next_pause
+        pause_at = self._pause_at(every_rollout)
         return off_policy_runs(
             self.algorithm, self._collector, self.buffer, steps=steps, pause_at=pause_at
         )
 
-    def _next_pause(self, steps: int) -> int:
-        """The first step after `steps` at which the runner has something to do or to check."""
-        run = self.plan.run
-        if run.stop_at_return is not None:
-            return steps + 1
-        intervals = filter(None, (run.log_every, run.eval_every, run.checkpoint_every))
-        return min((steps // interval + 1) * interval for interval in intervals)
+    def start_new_episodes(self) -> None:
+        self._collector._start_new_episodes()
+
+    def redistributed(self, states: list[State]) -> State:
+        own = {"collector": self._collector._for_other_envs(states[0]["collector"])}
+        if self.buffer is not None:
+            saved = [state["buffer"] for state in states]
+            own["buffer"] = share_of_rings(saved, self._learners, self.buffer)
+        return states[0] | own
 
     def progress(self) -> Progress:
         return progress_of(self.algorithm, self._collector, {})
@@ -209,7 +233,8 @@ class OfflineLearner(Learner):
         self._generator = self.buffer._rng.bit_generator
 
     def loop(self, steps: int, *, every_rollout: bool) -> Iterator[Progress]:
-        return offline_loop(self.algorithm, self._dataset, steps=steps)
+        pause_at = self._pause_at(every_rollout)
+        return offline_runs(self.algorithm, self._dataset, steps=steps, pause_at=pause_at)
 
     def progress(self) -> Progress:
         done = self.algorithm.updates
@@ -278,6 +303,24 @@ def _load(plan: Plan, envs: Environments) -> Dataset:
             stacklevel=2,
         )
     return dataset
+
+
+def _fill(buffer: ReplayBuffer, dataset: Dataset, learners: Learners, config: Any) -> None:
+    """With this learner's part of the dataset."""
+    if learners.count == 1:
+        split_into_rings(dataset._buffer, buffer)
+        return
+    whole = ReplayBuffer(
+        buffer.capacity * learners.count,
+        buffer.obs_spec,
+        buffer.action_spec,
+        num_envs=buffer.num_envs * learners.count,
+        frame_stack=buffer.frame_stack,
+        sampler=buffer.sampler,
+        mmap_dir=config.mmap_dir,
+    )
+    split_into_rings(dataset._buffer, whole)
+    buffer.load_state_dict(share_of_rings([whole.state_dict()], learners, buffer))
 
 
 def _task(env_id: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,9 +15,10 @@ from keelrl.algorithms import (
 )
 from keelrl.collector import RolloutSource
 from keelrl.datasets import Dataset
-from keelrl.nn import Policy, require_fit
+from keelrl.nn import ALONE, Policy, require_fit
 from keelrl.replay import Prioritized, ReplayBuffer, all_transitions
 from keelrl.training._compiled_loop import CompiledLoop
+from keelrl.training._reports import Reports
 from keelrl.training._stored_outliers import replace_outliers
 
 
@@ -76,9 +78,11 @@ def off_policy_runs(
 ) -> Iterator[Progress]:
     """The same, but it may report nothing from any step to the one that `pause_at` gives."""
     _leave_outliers_to(collector, algorithm)
-    if algorithm.config.replace_outliers and not collector.steps:
+    if algorithm.config.replace_outliers and not collector.steps and buffer.device is None:
         replace_outliers(buffer)  # which a dataset may have filled
     compiled = CompiledLoop(algorithm, collector, buffer, steps)
+    reports = Reports(algorithm, pause_at, collector.steps, steps)
+    results: dict[str, Any] = {}
 
     while collector.steps < steps:
         config = algorithm.config
@@ -89,20 +93,26 @@ def off_policy_runs(
 
         share_done, earned_before = collector.steps / steps, config._updates_by(collector.steps)
         algorithm.set_exploration(share_done)
-        rollout = collector.collect(uniform=collector.steps < config.warmup_steps)
+        uniform = collector.steps < config.warmup_steps
+        if reports.are_put_off:
+            rollout = collector._collect_unsettled(uniform)
+        else:
+            rollout = collector.collect(uniform=uniform)
         buffer.extend(rollout)
-        algorithm.policy.update_normalizers(buffer._for_normalizers(rollout.obs))
-
+        algorithm._updater.update_normalizers(buffer._for_normalizers(rollout.obs))
         earned = config._updates_by(collector.steps) - earned_before
-        metrics = learn_from_replay(algorithm, buffer, earned, share_done)
-        yield progress_of(algorithm, collector, metrics)
+        results |= learn_from_replay(algorithm, buffer, earned, share_done)
+        if reports.is_due(collector.steps):
+            if reports.are_put_off:
+                collector._settle()  # first, since a fault of the environment may be the cause
+            metrics, results = algorithm._updater.report(results) if results else {}, {}
+            yield progress_of(algorithm, collector, metrics)
 
 
 def learn_from_replay(
     algorithm: OffPolicyAlgorithm, buffer: ReplayBuffer, updates: int, share_done: float
-) -> dict[str, float]:
-    """Take so many updates, and return the latest of each metric."""
-    report = algorithm._updater.report
+) -> dict[str, Tensor]:
+    """Take so many updates, and return the latest of each result."""
     priorities = buffer.sampler if isinstance(buffer.sampler, Prioritized) else None
     results: dict[str, Tensor] = {}
     for _ in range(updates):
@@ -115,9 +125,10 @@ def learn_from_replay(
             if td_error is None:
                 problem = 'prioritized needs learn to return "td_error", one for each row.'
                 raise ValueError(located(algorithm._updater.author_of(algorithm.learn), problem))
-            report(results)  # so that a NaN is called divergence, not a bad priority
+            if buffer.device is None and not td_error.isfinite().all():
+                algorithm._updater.report(results)  # to call it divergence, not a bad priority
             buffer.update_priorities(batch.id, td_error)
-    return report(results) if results else {}
+    return results
 
 
 def offline_loop(algorithm: BatchAlgorithm, dataset: Dataset, *, steps: int) -> Iterator[Progress]:
@@ -126,27 +137,42 @@ def offline_loop(algorithm: BatchAlgorithm, dataset: Dataset, *, steps: int) -> 
     Before the very first, the policy's normalizers take in the whole dataset. With
     `config.replace_outliers`, the outliers in `dataset` are replaced, but not those in its file.
     """
+    return offline_runs(algorithm, dataset, steps=steps, pause_at=None)
+
+
+def offline_runs(
+    algorithm: BatchAlgorithm,
+    dataset: Dataset,
+    *,
+    steps: int,
+    pause_at: Callable[[int], int] | None,
+) -> Iterator[Progress]:
+    """The same, with `pause_at` as in `off_policy_runs`."""
     _require_suitable(dataset, algorithm)
     if algorithm.config.replace_outliers:
         replace_outliers(dataset._buffer)
     if not algorithm.updates:
         fit_normalizers(algorithm.policy, dataset, dataset._buffer)
+    reports = Reports(algorithm, pause_at, algorithm.updates, steps)
+    results: dict[str, Any] = {}
     while algorithm.updates < steps:
         batch = algorithm.draw_batch(dataset)
-        results = algorithm.update(batch, progress=algorithm.updates / steps)
-        td_error = results.pop("td_error", None)
-        metrics = algorithm._updater.report(results)
-        if td_error is not None and isinstance(dataset.sampler, Prioritized):
+        results |= algorithm.update(batch, progress=algorithm.updates / steps)
+        td_error, done = results.pop("td_error", None), algorithm.updates
+        if not reports.is_due(done):
+            continue
+        metrics, results = algorithm._updater.report(results), {}
+        if td_error is not None and isinstance(dataset.sampler, Prioritized):  # only in own loops
             dataset.update_priorities(batch.id, td_error)
-        done = algorithm.updates
         yield Progress(steps=done, updates=done, episodes=0, mean_return=None, metrics=metrics)
 
 
 def fit_normalizers(policy: Policy, dataset: Dataset, buffer: ReplayBuffer) -> None:
     """`buffer` is where the policy will learn the dataset from."""
-    if policy.obs_normalizers:
-        for batch in all_transitions(dataset._buffer):
-            policy.update_normalizers(buffer._for_normalizers(batch.obs))
+    if policy.obs_normalizers or policy._critic_view:
+        with ALONE.active():  # since each learner has all of it
+            for batch in all_transitions(dataset._buffer):
+                policy.update_normalizers(buffer._for_normalizers(batch.obs))
 
 
 def _leave_outliers_to(collector: RolloutSource, algorithm: Algorithm) -> None:

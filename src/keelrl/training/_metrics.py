@@ -49,6 +49,19 @@ class MetricsLog:
             self._board.close()
 
 
+class NoLog:
+    """For the learners that do not write the run."""
+
+    def write(self, record: dict[str, Any]) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
 def _drop_lines_after(steps: int, path: Path) -> None:
     """By what the lines say, since git or an editor may have saved the file in another form."""
     before = path.read_bytes() if path.is_file() else b""

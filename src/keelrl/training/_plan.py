@@ -1,6 +1,6 @@
 """Everything that decides a run: the algorithm, the environment and all settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import MISSING, dataclass
 from typing import Any
 
@@ -49,9 +49,9 @@ class RunConfig(Settings):
     clip_reward: bool = setting(False, "learn from the sign of each reward")
     episodic_life: bool = setting(False, "learn as if each lost life ended the episode")
     threads: int = setting(
-        0, "torch's threads; 0 takes one, or all for images", at_least=0, at_most=1024
+        0, "torch's threads; 0 takes one, or all for images or many envs", at_least=0, at_most=1024
     )
-    device: str = setting("cpu", "where the networks run: cpu, cuda, cuda:1, mps")
+    device: str = setting("cpu", "where the networks run: cpu, cuda, cuda:1, mps; or a simulator's")
     backend: str = setting("auto", "whose version of a classic task to use", choices=BACKENDS)
     checkpoint_every: int = setting(
         0, "steps between checkpoints; 0 saves every 30 seconds", at_least=0
@@ -165,6 +165,13 @@ def make_plan(
     return plan
 
 
+def with_settings(
+    plan: Plan, changes: Mapping[str, Any], *, to_default: Set[str] = frozenset()
+) -> Plan:
+    kept = {name: value for name, value in plan.settings().items() if name not in to_default}
+    return make_plan(plan.algorithm, plan.env, kept | dict(changes), own_network=plan.own_network)
+
+
 def declared_settings(algorithm: AlgorithmSource) -> dict[str, Setting]:
     config = algorithm.kind.Config
     if taken := sorted(settings_of(config).keys() & {*settings_of(RunConfig), *_RESERVED} - _LATER):
@@ -202,6 +209,7 @@ def refuse_if_anothers(algorithm: AlgorithmSource, name: str) -> None:
 # What people who come from Stable-Baselines3 or CleanRL will type.
 OTHER_LIBRARIES = {
     "batch_size": "minibatch_size",
+    "desired_kl": "adaptive_kl",
     "ent_coef": "entropy_coef",
     "eval_freq": "eval_every",
     "exploration_final_eps": "final_epsilon",

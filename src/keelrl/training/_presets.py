@@ -8,6 +8,8 @@ from keelrl.training._algorithm_source import AlgorithmSource
 from keelrl.training._config_file import read_toml
 from keelrl.training._plan import declared_settings
 
+MANY_ENVS = 256
+_GROW_WITH_ENVS = {"steps", "log_every", "minibatch_size", "warmup_steps", "buffer_size"}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = read_toml(Path(__file__).with_name("presets.toml"))
 
 
@@ -21,3 +23,13 @@ def preset(algorithm: Any, task: str | None) -> dict[str, Any]:
     tuned = PRESETS.get(next(bases, ""), {}).get(task or "", {})
     offered = declared_settings(source).keys() - source.own_settings
     return {name: value for name, value in tuned.items() if source.is_built_in or name in offered}
+
+
+def preset_for_many(algorithm: Any, num_envs: int) -> dict[str, Any]:
+    """The settings for so many environments of a simulator, or none if they are few."""
+    if num_envs < MANY_ENVS or not (tuned := preset(algorithm, "many_envs")):
+        return {}
+    growth = num_envs / tuned.pop("num_envs")
+    if "updates_per_step" in tuned:
+        tuned["updates_per_step"] /= growth
+    return tuned | {name: round(tuned[name] * growth) for name in tuned.keys() & _GROW_WITH_ENVS}

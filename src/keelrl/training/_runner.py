@@ -18,7 +18,15 @@ from keelrl.collector import RECENT_EPISODES
 from keelrl.datasets import normalized
 from keelrl.envs import EnvSource, pooled_statistics
 from keelrl.errors import CheckpointError, DivergedError
-from keelrl.nn import AgentPolicies, OwnGenerators, Policy, Preprocessing, misfit
+from keelrl.nn import (
+    AgentPolicies,
+    OwnGenerators,
+    Policy,
+    Preprocessing,
+    active_learners,
+    misfit,
+    split_spec,
+)
 from keelrl.specs import Spec
 from keelrl.training._agents.learner import group_means
 from keelrl.training._collecting import Environments
@@ -29,10 +37,11 @@ from keelrl.training._edits import FIXED_WHILE_RUNNING, remembered
 from keelrl.training._evaluation import evaluate
 from keelrl.training._learners import Learner
 from keelrl.training._loops import Progress
-from keelrl.training._metrics import MetricsLog
+from keelrl.training._metrics import MetricsLog, NoLog
 from keelrl.training._players import RANDOM, Player
 from keelrl.training._policy_file import load_policy
 from keelrl.training._signals import deferred_signals
+from keelrl.training._together import warn_if_apart
 from keelrl.training._warm_up import warm_up
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
@@ -98,6 +107,8 @@ class Runner:
         self._unlogged: dict[str, float] = {}  # the latest of each metric, since the last line
         self._saved_config = self.plan.config
         self._noted: bytes | None = None
+        self._learners = active_learners.get()
+        self._writes = not self._learners.rank
         self._is_training = False  # it stays true after an error, when nothing may be saved
         self._read_statistics()
         self._opponent: Any = self.plan.run.eval_opponent
@@ -112,13 +123,20 @@ class Runner:
                 f"The checkpoint is not of {self.plan.algorithm.name}, which config.toml names. "
                 "Put back the run's own config.toml and checkpoints."
             )
-        with self._seeded(0):  # environments are reset, and may draw from torch
+        learners, states = self._learners, [state, *state.get("learners", ())]
+        is_shared_anew = len(states) != learners.count
+        state = self.learner.redistributed(states) if is_shared_anew else states[learners.rank]
+        with self._seeded(learners.own_seed(0)):  # environments are reset, and may draw from torch
             self._algorithm.load_state_dict(state["algorithm"])
+            for algorithm in self.learner.algorithms if is_shared_anew else ():
+                algorithm._updater.draw_apart()
             if "wrappers" in state:  # first, so that they see that reset in the saved terms
                 self._envs.restore_statistics(state["wrappers"])
             self.learner.load_state_dict(state)
         self._read_statistics(state.get("wrappers"))
-        if specs and (problem := misfit(specs, (self._envs.obs_spec, self._envs.action_spec))):
+        critic_keys = self.learner.algorithms[0].policy._traits.critic_keys
+        obs_spec, _ = split_spec(self._envs.obs_spec, critic_keys)
+        if specs and (problem := misfit(specs, (obs_spec, self._envs.action_spec))):
             warnings.warn(
                 f"{problem} What it has learned is now read in the new terms. "
                 "Unless you meant that, stop and put the environment back.",
@@ -128,7 +146,8 @@ class Runner:
         self._eval_return = state.get("eval_return")
         self._unlogged = state.get("unlogged", {})
         self._train_seconds = state["train_seconds"]
-        self._generators.restore(state)
+        if self._writes or not is_shared_anew:
+            self._generators.restore(state)
 
     def progress(self) -> Progress:
         return self._scored(self.learner.progress())
@@ -158,7 +177,8 @@ class Runner:
     def turns(self, *, every_rollout: bool, show_progress: bool) -> Generator[Progress, None, None]:
         """Train to the end of the plan. Closing this generator sooner saves the run."""
         if self.reached_target() or self.progress().steps >= self.plan.run.steps:
-            self._policy.save(self.directory.policy)  # a kill may have left it one behind
+            if self._writes:
+                self._policy.save(self.directory.policy)  # a kill may have left it one behind
             return
         run, before = self.plan.run, self.progress()
         self._is_training = True
@@ -166,10 +186,12 @@ class Runner:
         with self._generators.applied(), ExitStack() as cleanup:
             stop_requests = cleanup.enter_context(deferred_signals())
             warm_up(self.learner.buffer)
-            log = MetricsLog(self.directory, steps=before.steps, tensorboard=run.tensorboard)
+            log: MetricsLog | NoLog = NoLog()
+            if self._writes:
+                log = MetricsLog(self.directory, steps=before.steps, tensorboard=run.tensorboard)
             cleanup.enter_context(closing(log))
             display, interrupted = None, False
-            if show_progress:
+            if show_progress and self._writes:
                 display = Display(self.plan, self.directory.path, before, self.learner.dataset_info)
                 cleanup.callback(lambda: display.close(interrupted=interrupted))
 
@@ -203,6 +225,7 @@ class Runner:
                     is_due = _crossed(run.checkpoint_every, before, now)
                 else:
                     is_due = time.perf_counter() >= save_at
+                stopping, is_due = self._agree(stopping, is_due)
                 if stopping or is_due:
                     log.sync()
                     save_at = self._save()
@@ -220,10 +243,22 @@ class Runner:
 
     def save_changes(self) -> None:
         """Those that the user has made outside `turns`, or else a run that has not begun."""
-        if not self._is_training and _digest(self._algorithm) != self._noted:
+        if self._is_training:
+            return
+        if any(self._learners.gather(_digest(self._algorithm) != self._noted)):
             with self._generators.applied():
                 self._follow_changes(lambda: None)
                 self._save()
+
+    def _agree(self, stopping: bool, saves: bool) -> tuple[bool, bool]:
+        """All learners stop if one does, and save if one would."""
+        stops, savers = zip(*self._learners.gather((stopping, saves)), strict=True)
+        if any(stops) and not stopping:
+            message = (
+                f"Learner {stops.index(True)} was asked to stop, so the run is saved and ends."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return any(stops), any(savers)
 
     def _follow_changes(self, sync_log: Callable[[], None]) -> None:
         """Those that `learn` or a trainer's loop has made to what the run was set up from."""
@@ -279,12 +314,20 @@ class Runner:
         return statistics
 
     def _evaluate(self) -> dict[str, float]:
-        run, source = self.plan.run, self.learner.evaluation_source(self._env_source)
+        scores = self._learners.gather(self._play() if self._writes else {})[0]
+        self._eval_return = scores["eval_return"]
+        return scores
+
+    def _play(self) -> dict[str, float]:
+        run, shared = self.plan.run, self._envs.shared
+        source = self.learner.evaluation_source(self._env_source)
         self._read_statistics()
         with self._seeded(derive_seed(run.seed, "evaluation")):
             options: Any = {"episodes": run.eval_episodes, "opponent": self._opponent}
-            result = evaluate(self._policy, source, seed=run.seed, **options)
-        self._eval_return = result.mean_return
+            result = evaluate(self._policy, shared or source, seed=run.seed, **options)
+        if shared:
+            shared._settle()  # what it has logged meanwhile is not of training
+            self.learner.start_new_episodes()
         scores = {"eval_return": result.mean_return}
         if isinstance(self._policy, AgentPolicies):
             scores |= group_means(self._policy.groups, result.agent_returns, "eval_return")
@@ -310,11 +353,15 @@ class Runner:
         }
         if not all(parameter.isfinite().all() for parameter in self._policy.parameters()):
             raise DivergedError("Training diverged: a weight is not finite. Lower learning_rate.")
-        if self.plan.config is not self._saved_config:
-            write_plan(self.directory.config, self.plan)
+        warn_if_apart(self._policy, self._learners)
+        if states := self._learners.gather_on_first(state):
+            if self.plan.config is not self._saved_config:
+                write_plan(self.directory.config, self.plan)
+            others = {"learners": states[1:]} if states[1:] else {}
+            self.directory.save_checkpoint(self.progress().steps, state | others)
+            self._policy.save(self.directory.policy)
         self._saved_config = self.plan.config
-        self.directory.save_checkpoint(self.progress().steps, state)
-        self._policy.save(self.directory.policy)
+        self._learners.gather(None)  # so that none goes on before the files are there
         ended = time.perf_counter()
         return ended + max(_SECONDS_BETWEEN_CHECKPOINTS, (ended - started) / _MOST_TIME_SAVING)
 

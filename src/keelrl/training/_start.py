@@ -29,32 +29,37 @@ from keelrl.training._players import RANDOM
 from keelrl.training._policy_file import network_again, saved_options, saved_specs
 from keelrl.training._presets import preset
 from keelrl.training._runner import Runner
+from keelrl.training._together import learners_of
 
 _LEAST_REMOTE_ROLLOUT = 16  # steps; every rollout costs a round trip and a copy of the weights
 
 
 @contextmanager
 def new_run(
-    plan: Plan, source: EnvSource, network: Network | None, out: Path | None, num_envs: int | None
+    plan: Plan, source: EnvSource, network: Network | None, out: Path | None, chosen: dict[str, Any]
 ) -> Iterator[Runner]:
-    """A runner whose folder is locked. `num_envs` is the user's own choice, if there was one."""
-    directory = None if out is None else RunDirectory(out)
-    if directory:
-        directory.require_unused()
-    with assembled(plan, source, network, num_envs) as runner:
-        label = f"{plan.algorithm.name}-{source.label}"
-        runner.directory = directory = directory or RunDirectory.numbered(Path("runs"), label)
-        with directory.locked():
+    """A runner whose folder is locked. `chosen` are the user's own settings."""
+    about = {"algorithm": plan.algorithm.name, "env": plan.env, **plan.settings()}
+    with learners_of(out, about) as learners, ExitStack() as stack:
+        directory = None if out is None else RunDirectory(out)
+        if directory and not learners.rank:
+            directory.require_unused()
+        runner = stack.enter_context(assembled(plan, source, network, chosen, learners))
+        if not learners.rank:
+            label = f"{plan.algorithm.name}-{source.label}"
+            directory = directory or RunDirectory.numbered(Path("runs"), label)
+            stack.enter_context(directory.locked())
             directory.require_unused()  # again, now that no other process can claim it
             directory.begin()
             write_plan(directory.config, runner.plan)
-            yield runner
+        runner.directory = learners.gather(directory)[0]  # type: ignore[assignment]
+        yield runner
 
 
 def resolve_plan(
     algorithm: Any, source: EnvSource, network: Any, config: Any, settings: dict[str, Any]
-) -> tuple[Plan, int | None]:
-    """Keywords beat the config file, which beats the preset. Also gives a chosen `num_envs`."""
+) -> tuple[Plan, dict[str, Any]]:
+    """Keywords beat the config file, which beats the preset. Also gives the first two's."""
     algorithm = AlgorithmSource.of(algorithm)
     given = {name: _as_text(value) for name, value in settings.items()}
     if "agent_groups" in given:
@@ -72,7 +77,7 @@ def resolve_plan(
     if plan.run.ray and "rollout_steps" not in chosen and isinstance(plan.config, OffPolicyConfig):
         longer = max(plan.config.rollout_steps, _LEAST_REMOTE_ROLLOUT)
         plan = replace(plan, config=replace(plan.config, rollout_steps=longer))
-    return plan, chosen.get("num_envs")
+    return plan, chosen
 
 
 @contextmanager
@@ -88,12 +93,16 @@ def stored_run(
     """A runner at the last checkpoint, with the `settings` that are not None changed."""
     directory = RunDirectory(path)
     directory.require_run()
-    with directory.locked(), ExitStack() as stack:
+    with learners_of(path, settings) as learners, ExitStack() as stack:
+        if not learners.rank:
+            stack.enter_context(directory.locked())
         config = StoredRun.read(directory.config)
         stored = config.plan(algorithm)
         network = network_again(network, stored.own_network, directory.path)
         source = config.env_source() if env is None else EnvSource.of(env)
-        checkpoint = directory.load_checkpoint()
+        checkpoint = None if learners.rank else directory.load_checkpoint()
+        if learners.gather(bool(checkpoint))[0] and learners.rank:  # damaged ones are set aside now
+            checkpoint = directory.load_checkpoint()
         given = {name: _as_text(value) for name, value in settings.items() if value is not None}
         changes = checked_settings(stored.algorithm, given)
         if moved := _moved_dataset(stored, dataset, directory, resumes=bool(checkpoint)):
@@ -109,7 +118,9 @@ def stored_run(
             check_edits(saved, plan.settings())
 
         with opening_stored():
-            runner = stack.enter_context(assembled(plan, source, network, None, checkpoint))
+            runner = stack.enter_context(
+                assembled(plan, source, network, None, learners, checkpoint)
+            )
         runner.directory = directory
         if checkpoint:
             runner.restore(checkpoint, saved_specs(directory.policy))
@@ -123,7 +134,8 @@ def stored_run(
         if "steps" in changes and runner.reached_target():
             runner.plan = replace(runner.plan, run=replace(runner.plan.run, stop_at_return=None))
         has_moved = plan.algorithm.source not in (None, config.own_algorithm)
-        if runner.plan != stored or has_moved:
+        learners.gather(None)  # all have read the folder, before the first one changes it
+        if (runner.plan != stored or has_moved) and not learners.rank:
             write_plan(directory.config, runner.plan)
         yield runner
 

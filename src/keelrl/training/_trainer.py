@@ -32,6 +32,8 @@ def train(
 ) -> Run:
     """Train an agent, and save it in a folder that `resume` and `load_policy` can open.
 
+    Under `torchrun`, the processes that call it alike learn together, and the first writes the run.
+
     Args:
         algorithm: A built-in algorithm's name, such as "ppo" or "sac"; a class of your own; or
             "file.py:Name" for one in a file. Offline algorithms, such as "bc", need `dataset=`.
@@ -126,8 +128,8 @@ class Trainer:
     ) -> None:
         refuse_within_a_named_file()
         source, folder = EnvSource.of(env), None if out is None else Path(out).expanduser()
-        plan, num_envs = resolve_plan(algorithm, source, network, config, settings)
-        self._prepare(partial(new_run, plan, source, network, folder, num_envs), progress)
+        plan, chosen = resolve_plan(algorithm, source, network, config, settings)
+        self._prepare(partial(new_run, plan, source, network, folder, chosen), progress)
 
     @classmethod
     def resume(cls, path: PathLike, *, progress: bool = False, **changes: Any) -> "Trainer":

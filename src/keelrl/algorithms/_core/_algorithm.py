@@ -22,15 +22,17 @@ from keelrl._support import (
     setting,
     settings_of,
     source_of,
+    unknown_name,
     whole_number,
 )
 from keelrl.algorithms._core._constants import names_read
-from keelrl.algorithms._core._parts import keep_outliers, normalizers_in, weights_in
+from keelrl.algorithms._core._parts import all_normalizers, normalizers_in, weights_in
 from keelrl.algorithms._core._updater import Updater
 from keelrl.nn import (
     ACTIVATIONS,
     DEFAULT_LOG_STD,
     OPTIMIZERS,
+    PRECISIONS,
     ActorCritic,
     Adam,
     Network,
@@ -48,7 +50,7 @@ from keelrl.nn import (
     usual_defaults,
     usual_modes,
 )
-from keelrl.specs import as_spec, mask_frames
+from keelrl.specs import as_spec, leaf_specs, mask_frames
 
 PolicyT = TypeVar("PolicyT", bound=Policy)
 
@@ -81,6 +83,12 @@ class AlgorithmConfig(Settings):
     )
     masked: bool | None = setting(
         None, 'take only legal actions; by default, if there is an obs["action_mask"]'
+    )
+    critic_keys: tuple[str, ...] | None = setting(
+        None, "entries of the observation for the critic alone; by default, Isaac Lab's critic"
+    )
+    precision: str = setting(
+        "float32", "the arithmetic of updates; the others are faster on a GPU", choices=PRECISIONS
     )
     capture: str = setting(
         "auto", "replay updates as machine code; auto leaves your own code eager", choices=MODES
@@ -277,14 +285,30 @@ class Algorithm:
             raise ValueError(missing_mask(self.obs_spec, self.action_spec))
         return replace(
             asked_traits.get(),
+            critic_keys=self._critic_keys(),
             masked=masked is not False,
             fetches_mask=bool(masked),
             recurrent=recurrent or None,
             recurrent_size=self.config.recurrent_size if recurrent else Traits.recurrent_size,
         )
 
-    def _after_step(self) -> None:
-        """A base class's own part of each gradient step."""
+    def _critic_keys(self) -> tuple[str, ...]:
+        keys, asked = tuple(capability(self.config, "critic_keys") or ()), asked_traits.get()
+        if not keys or keys == asked.critic_keys:  # a saved policy's spec has them taken out
+            return keys
+        parts = leaf_specs(self.obs_spec)
+        if not isinstance(parts, dict) or parts.keys() <= set(keys):
+            raise ValueError(
+                f"critic_keys needs a dict of observations with other entries for the actor, but "
+                f"they are {self.obs_spec}. Leave critic_keys out."
+            )
+        if unknown := [key for key in keys if key not in parts]:
+            raise ValueError(f"critic_keys: {unknown_name('entry', unknown[0], parts)}")
+        return keys
+
+    def _after_step(self, results: Any) -> dict[str, Tensor]:
+        """A base class's own part of each gradient step, and any more results."""
+        return {}
 
     @classmethod
     def _check_class(cls) -> None:
@@ -306,8 +330,8 @@ class Algorithm:
         self._check_policy()
         for module in updater.parts.modules.values():
             module.to(self.device)
-            if not self.config.replace_outliers:
-                keep_outliers(module)
+        for normalizer in all_normalizers(updater.parts.modules.values()):
+            normalizer.clip_outliers &= self.config.replace_outliers
         for _, normalizers in normalizers_in(updater.parts):
             # A `deepcopy` would keep the statistics of no observations for good.
             is_copy = normalizers is not policy.obs_normalizers
@@ -322,6 +346,7 @@ class Algorithm:
                 "seed": updater.seed,
                 "own_network": updater.network is not None,
             }
+        updater.join_learners()
         updater.note_built()
 
     def _check_policy(self) -> None:

@@ -67,11 +67,18 @@ class BatchAlgorithm(Algorithm):
 
         For a recurrent policy it is made of sequences, and its observations are in a `Context`.
         """
-        config = self.config
-        if not self.policy._state_size:
-            return source.sample(config.batch_size)  # type: ignore[no-any-return]
-        length = min(config.sequence_length, config.batch_size)
-        return source._sample_windows(config.batch_size, length, config.burn_in)  # type: ignore[no-any-return]
+        config, learners = self.config, self._updater.learners
+        length = min(config.sequence_length, config.batch_size) if self.policy._state_size else 1
+        rows = learners.share(config.batch_size // length) * length
+        # Learners hold the same dataset and draw alike from it, so each takes its own part.
+        is_shared = learners.count > 1 and not isinstance(source, ReplayBuffer)
+        rows *= learners.count if is_shared else 1
+        batch: Batch
+        if self.policy._state_size:
+            batch = source._sample_windows(rows, length, config.burn_in)
+        else:
+            batch = source.sample(rows)
+        return _part_of(batch, learners.rank, learners.count) if is_shared else batch
 
     def update(self, batch: Batch, *, progress: float = 0.0) -> dict[str, Tensor]:
         """Call `learn` once, on `batch` as tensors.
@@ -106,13 +113,24 @@ class OffPolicyAlgorithm(BatchAlgorithm):
 
     Config = OffPolicyConfig
 
-    def make_buffer(self, num_envs: int) -> ReplayBuffer:
-        """An empty buffer with this algorithm's settings, for rollouts of so many environments."""
-        config = self.config
+    def make_buffer(self, num_envs: int, *, device: Any = None) -> ReplayBuffer:
+        """An empty buffer with this algorithm's settings, for rollouts of so many environments.
+
+        Args:
+            num_envs: With several learners, this one's. Its buffer has its share of `buffer_size`.
+            device: The environments' own, if they give tensors. The buffer then lies on the
+                algorithm's device, and its noise is drawn there.
+        """
+        config, updater = self.config, self._updater
+        if device is not None:
+            updater.stay_on_device()
+        capacity, learners = config.buffer_size, updater.learners
+        if learners.count > 1:  # so that a ring is as long with any number of them
+            capacity = capacity // (num_envs * learners.count) * num_envs
         priorities = Prioritized(alpha=config.priority_alpha, beta=config.priority_beta)
         buffer = ReplayBuffer(
-            config.buffer_size,
-            self.policy.obs_spec,
+            capacity,
+            self.obs_spec if self.policy._traits.critic_keys else self.policy.obs_spec,
             self.policy.action_spec,
             num_envs=num_envs,
             n_step=config.n_step,
@@ -120,7 +138,8 @@ class OffPolicyAlgorithm(BatchAlgorithm):
             frame_stack=config.frame_stack,
             sampler=priorities if config.prioritized else None,
             mmap_dir=config.mmap_dir,
-            seed=derive_seed(self._updater.seed, "buffer"),
+            seed=derive_seed(learners.own_seed(updater.seed), "buffer"),
+            device=self.device if updater.is_on_device else None,
         )
         # The trainer then gives it the environment's functions.
         buffer._awaits_hindsight = bool(capability(config, "hindsight"))
@@ -129,6 +148,12 @@ class OffPolicyAlgorithm(BatchAlgorithm):
     def default_policy(self) -> Policy:
         is_discrete = isinstance(self.action_spec, Discrete)
         return self.make_policy(QPolicy if is_discrete else SquashedActor)
+
+
+def _part_of(batch: Batch, rank: int, count: int) -> Batch:
+    """Rows and their windows lie in the same order, so each array is cut alike."""
+    whole = {name: getattr(batch, name) for name in Batch.__dataclass_fields__}
+    return Batch(**tree.map_leaves(lambda leaf: np.array_split(leaf, count)[rank], whole))
 
 
 def as_tensors(batch: Batch, policy: Policy) -> Batch:

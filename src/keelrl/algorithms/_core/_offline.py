@@ -1,6 +1,7 @@
 """The base of algorithms that learn from a dataset alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from keelrl._support import fixed
 from keelrl.algorithms._core._off_policy import BatchAlgorithm, BatchConfig
@@ -31,8 +32,9 @@ class OfflineAlgorithm(BatchAlgorithm):
     def default_policy(self) -> Policy:
         return self.make_policy(ActorCritic)
 
-    def _after_step(self) -> None:
+    def _after_step(self, results: Any) -> dict[str, Any]:
         head = getattr(self.policy, "head", None)
         for part in getattr(head, "parts", [head]):
             if isinstance(part, GaussianHead):
                 part.log_std.detach().clamp_(min=_LEAST_LOG_STD)
+        return {}

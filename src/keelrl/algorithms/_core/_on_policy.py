@@ -1,6 +1,5 @@
 """The base of algorithms that learn from each fresh rollout, and then drop it."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,14 +7,16 @@ import numpy as np
 import torch
 
 from keelrl import tree
+from keelrl._arrays import like, to_numpy
 from keelrl._capture import refuse
-from keelrl._support import located, setting, whole_number
+from keelrl._support import capability, located, setting, whole_number
+from keelrl.algorithms._core._advantages import advantages_and_targets, scaled_rewards
 from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
 from keelrl.algorithms._core._estimator import Estimator
+from keelrl.algorithms._core._rates import adapt, adapting
 from keelrl.algorithms._core._samples import count_of, shuffled, shuffled_sequences, step_id_in
 from keelrl.nn import DEFAULT_LOG_STD, OPTIMIZERS, ActorCritic, Normalizer, Policy, to_tensor
-from keelrl.records import Array, Context, Rollout, Samples
-from keelrl.returns import gae, running_sums
+from keelrl.records import Context, Rollout, Samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,9 @@ class OnPolicyConfig(AlgorithmConfig):
     value_coef: float = setting(0.5, "the weight of the critic's loss", at_least=0)
     normalize_reward: bool = setting(True, "scale rewards so that returns are of size one")
     normalize_advantage: bool = setting(True, "standardize the advantages of each rollout")
+    adaptive_kl: float | None = setting(
+        None, "adapt the learning rate at each step, to keep approx_kl near this", above=0
+    )
     central_critic: bool = setting(
         False, "with several agents, let the critic see env.state(), or all their observations"
     )
@@ -51,13 +55,14 @@ class OnPolicyAlgorithm(Algorithm):
     """
 
     Config = OnPolicyConfig
-    _open_returns: Array = np.zeros(0)  # each environment's discounted return so far
+    _open_returns: Any = np.zeros(0)  # each environment's discounted return so far
 
     def update(self, rollout: Rollout, *, progress: float = 0.0) -> dict[str, float]:
         """Learn from a rollout that `policy` has just collected.
 
         Args:
-            rollout: Of arrays, as from `Collector.collect`.
+            rollout: As from `Collector.collect`. One of tensors is learned from on its device,
+                which only the end of this call waits for.
             progress: The share of the run that lay before it, for `config.anneal`.
 
         Returns:
@@ -70,6 +75,8 @@ class OnPolicyAlgorithm(Algorithm):
             raise TypeError("update takes a rollout, as from Collector.collect.")
         updater = self._updater
         updater.anneal(progress)
+        if isinstance(rollout.reward, torch.Tensor):
+            updater.stay_on_device()
         if getattr(rollout, "context", None) or self.policy._traits.recurrent:
             rollout = _in_context(rollout, self.policy, updater.count)
         updater.unseen_obs = rollout.obs
@@ -104,24 +111,28 @@ class OnPolicyAlgorithm(Algorithm):
         refuse("it calls estimate_advantages. Move the gradient step into learn_minibatch")
         policy, config, updater = self.policy, self.config, self._updater
         is_in_parts = updater.step_name != "learn"
-        estimator = Estimator(policy, updater.capture if is_in_parts else lambda function: function)
+        capture: Any = updater.capture if is_in_parts else _as_it_is
+        estimator = Estimator(policy, capture, updater.precision)
         old_log_prob, value = estimator.log_probs_and_values(rollout) if log_probs else (None, None)
         self._update_normalizers()
-
         fields: Any = rollout.reward, rollout.terminated, rollout.truncated
-        reward, terminated, truncated = (tensor.detach().cpu().numpy() for tensor in fields)
-        if config.normalize_reward:
-            reward = reward / self._return_scale(reward, terminated | truncated)
-        values = estimator.values(rollout, truncated, None if policy.obs_normalizers else value)
-        advantage = gae(reward, *values, terminated, truncated, gamma=config.gamma, lam=gae_lambda)
-        target = advantage + values[0]
-        if config.normalize_advantage and advantage.size > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        if not updater.is_on_device:
+            fields, capture = map(to_numpy, fields), _as_it_is
+        reward, terminated, truncated = fields
+        with torch.no_grad():
+            if config.normalize_reward:
+                statistics = getattr(policy, "return_statistics", None) or self._return_statistics
+                arguments = reward, terminated | truncated, self._open_returns_for(reward)
+                reward = capture(scaled_rewards)(statistics, *arguments, config.gamma)
+            values = estimator.values(rollout, truncated, None if _normalizes(policy) else value)
+            settings = config.gamma, gae_lambda, config.normalize_advantage
+            outcome = reward, terminated, truncated
+            advantage, target = capture(advantages_and_targets)(outcome, values, *settings)
         return Samples(
             obs=tree.flatten_time(rollout.obs),
             raw_action=tree.flatten_time(rollout.raw_action),
-            advantage=to_tensor(advantage.ravel(), policy.device),
-            target=to_tensor(target.ravel(), policy.device),
+            advantage=to_tensor(advantage, policy.device),
+            target=to_tensor(target, policy.device),
             old_log_prob=old_log_prob,
         )
 
@@ -136,7 +147,8 @@ class OnPolicyAlgorithm(Algorithm):
             samples: A `Samples`, or any dataclass or dict of tensors with one row a transition.
             epochs: The passes over the samples.
             minibatch_size: The most rows in a minibatch. Each pass is cut into equal parts, so
-                that none is a tiny remainder. The default is all rows at once.
+                that none is a tiny remainder. The default is all rows at once. With several
+                learners it counts over all of them.
 
         Raises:
             TypeError: The class has no `learn_minibatch`.
@@ -146,7 +158,9 @@ class OnPolicyAlgorithm(Algorithm):
             problem = "fit calls learn_minibatch(self, batch) for each gradient step. Write one."
             raise TypeError(located(type(self), problem))
         epochs = whole_number("epochs", epochs, at_least=1)
-        size = count if minibatch_size is None else min(minibatch_size, count)
+        size = (
+            count if minibatch_size is None else min(updater.learners.share(minibatch_size), count)
+        )
         config, device = self.config, self.policy.device
         if self.policy._traits.recurrent and (step_id := step_id_in(samples)) is not None:
             size = whole_number("minibatch_size", size, at_least=1)
@@ -168,20 +182,49 @@ class OnPolicyAlgorithm(Algorithm):
     def _finish_building(self) -> None:
         if not getattr(self.policy, "return_statistics", None):  # only an ActorCritic has its own
             self._return_statistics = Normalizer()
+        if capability(self.config, "adaptive_kl"):
+            self._rate_factor = adapting(self._updater.parts.optimizers, self.device)
         super()._finish_building()
+
+    def _after_step(self, results: Any) -> dict[str, torch.Tensor]:
+        if not capability(self.config, "adaptive_kl"):
+            return {}
+        kl = results.get("approx_kl") if isinstance(results, dict) else None
+        if not isinstance(kl, torch.Tensor):
+            problem = 'adaptive_kl needs each gradient step to return "approx_kl", as a tensor.'
+            raise ValueError(located(self.learn, f"{problem} Return it, or leave adaptive_kl out."))
+        config, updater = self.config, self._updater
+        kl = updater.learners.mean(kl.detach().float().reshape(()))
+        adapt(self._rate_factor, kl, config.adaptive_kl, config.learning_rate)
+        first = next(iter(updater.parts.optimizers.values()))
+        return {"learning_rate": first._rate.tensor * self._rate_factor}
 
     def _update_normalizers(self) -> None:
         obs, self._updater.unseen_obs = self._updater.unseen_obs, None
         if obs is not None:
-            self.policy.update_normalizers(obs)
+            self._updater.update_normalizers(obs)
 
-    def _return_scale(self, reward: Array, ended: Array) -> float:
-        """The root mean square, since the standard deviation is 0 where all returns are equal."""
-        if self._open_returns.shape != reward.shape[1:]:
-            self._open_returns = np.zeros(reward.shape[1:])
-        statistics = getattr(self.policy, "return_statistics", None) or self._return_statistics
-        statistics.update(running_sums(reward, ended, self._open_returns, self.config.gamma))
-        return math.hypot(float(statistics.mean), float(statistics.std))
+    def _open_returns_for(self, reward: Any) -> Any:
+        """One for each of its environments, and in the same place."""
+        found = self._open_returns
+        if found.shape != reward.shape[1:]:
+            found = np.zeros(reward.shape[1:])
+        if not isinstance(reward, torch.Tensor):
+            found = to_numpy(found)
+        elif not (isinstance(found, torch.Tensor) and found.device == reward.device):
+            found = like(to_numpy(found), reward)
+        if found is not self._open_returns:
+            self._open_returns = found
+        return found
+
+
+def _as_it_is(function: Any) -> Any:
+    return function
+
+
+def _normalizes(policy: Policy) -> bool:
+    """Whether its values change when its normalizers take in a rollout."""
+    return bool(policy.obs_normalizers or policy._traits.critic_keys)
 
 
 def _in_context(rollout: Rollout, policy: Policy, updates: int) -> Rollout:
@@ -193,7 +236,7 @@ def _in_context(rollout: Rollout, policy: Policy, updates: int) -> Rollout:
         gaps = rollout.terminated | rollout.truncated
         gaps[-1] = True
         strides = (1 + gaps).T.ravel()
-        ids = np.cumsum(strides) - strides + 2 * gaps.size * updates
+        ids = strides.cumsum(0) - strides + 2 * len(strides) * updates
         obs["step_id"] = ids.reshape(gaps.T.shape).T
     return replace(
         rollout,
@@ -210,6 +253,6 @@ def _as_tensors(rollout: Rollout, policy: Policy) -> Rollout:
     fields = {name: to_tensor(getattr(rollout, name), device) for name in others}
     action = tree.map_leaves(lambda leaf: to_tensor(leaf, device), rollout.action)
     fields |= {"obs": obs, "action": action, "next_obs": next_obs}
-    if device.type == "cpu":
+    if device.type == "cpu" or isinstance(rollout.reward, torch.Tensor):
         fields = tree.map_leaves(torch.clone, fields)
     return Rollout(**fields)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Finds the modules and optimizers among an algorithm's attributes."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +57,9 @@ def normalizers_in(parts: Parts) -> list[tuple[str, ObsNormalizers]]:
     ]
 
 
-def keep_outliers(module: nn.Module) -> None:
-    """Have each normalizer within `module` count every value in full."""
-    for part in module.modules():
-        if isinstance(part, Normalizer):
-            part.clip_outliers = False
+def all_normalizers(modules: Iterable[nn.Module]) -> list[Normalizer]:
+    parts = (part for module in modules for part in module.modules())
+    return [part for part in parts if isinstance(part, Normalizer)]
 
 
 def leaves_within(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:

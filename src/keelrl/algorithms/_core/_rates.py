@@ -1,10 +1,15 @@
-"""Anneals each optimizer from a learning rate of its own."""
+"""Anneals each optimizer from a learning rate of its own, and adapts rates to the KL."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from keelrl.nn import Optimizer
+
+_ADAPTED_BY, _LEAST_ADAPTED, _MOST_ADAPTED = 1.5, 1e-5, 1e-2
 
 
 @dataclass
@@ -61,6 +66,26 @@ class LearningRates:
                 rate.full, rate.annealed = now / (self.factor or 1), now
             found[name] = rate, holder
         return found
+
+
+def adapting(optimizers: dict[str, Any], device: torch.device) -> Tensor:
+    """The factor on all their rates, in a tensor, so that a captured step can set it."""
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers.values()):
+        raise ValueError(
+            "adaptive_kl changes the rate within a step, which torch's optimizers do not allow. "
+            "Use self.make_optimizer or keelrl.nn.Adam, or leave adaptive_kl out."
+        )
+    factor = torch.ones((), device=device)
+    for optimizer in optimizers.values():
+        optimizer._rate_factor = factor
+    return factor
+
+
+def adapt(factor: Tensor, kl: Tensor, wanted: float, rate: float) -> None:
+    """As Rudin et al. (2022) do, arXiv:2109.11978. The limits give way to a `rate` beyond them."""
+    faster = torch.where(kl < wanted / 2, factor * _ADAPTED_BY, factor)
+    adapted = torch.where(kl > 2 * wanted, factor / _ADAPTED_BY, faster)
+    factor.copy_(adapted.clamp(min(_LEAST_ADAPTED / rate, 1), max(_MOST_ADAPTED / rate, 1)))
 
 
 def first_rate(optimizers: dict[str, Any]) -> float | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
+from keelrl._capture import DeviceRng
 from keelrl.records import Context
 from keelrl.tree import Tree
 
@@ -64,12 +65,11 @@ def shuffled(
     middle = longer * (length + 1)
     together = 1 if longer else max(_MOST_ROWS_SHUFFLED // count, 1)
     for done in range(0, epochs, together):
-        order = np.concatenate(
-            [rng.permutation(count) for _ in range(min(together, epochs - done))]
-        )
+        passes = range(min(together, epochs - done))
+        order = torch.cat([_permutation(count, rng) for _ in passes]).to(device)
         for rows, width in ((order[:middle], length + 1), (order[middle:], length)):
             if len(rows):
-                table = torch.from_numpy(rows.reshape(-1, width)).to(device)
+                table = rows.reshape(-1, width)
                 yield Minibatches(table, table.new_zeros(1))
 
 
@@ -78,8 +78,8 @@ def shuffled_sequences(
 ) -> Iterator[Minibatches]:
     """The same for runs of `length` steps. The last overlaps another, to need no padding."""
     order, count = step_id.argsort(), len(step_id)
-    firsts = torch.arange(0, count, length).clamp(max=count - length)
-    sequences = order[(firsts[:, None] + torch.arange(length)).to(order.device)]
+    firsts = torch.arange(0, count, length, device=order.device).clamp(max=count - length)
+    sequences = order[firsts[:, None] + torch.arange(length, device=order.device)]
     together = len(sequences) if size == count else size // length
     for each in shuffled(len(sequences), together, epochs, rng, order.device):
         yield Minibatches(sequences[each.rows].transpose(1, 2).contiguous(), each.taken)
@@ -87,6 +87,12 @@ def shuffled_sequences(
 
 def step_id_in(samples: Any) -> Tensor | None:
     return next((context.step_id for context in _with_step_ids(_as_tree(samples))), None)
+
+
+def _permutation(count: int, rng: np.random.Generator) -> Tensor:
+    if isinstance(rng, DeviceRng):
+        return torch.randperm(count, generator=rng.generator, device=rng.device)
+    return torch.from_numpy(rng.permutation(count))
 
 
 def _with_step_ids(parts: Tree) -> Iterator[Context]:

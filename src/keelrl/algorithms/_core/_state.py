@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from keelrl import tree
+from keelrl._capture import load_rng_state, rng_state
 from keelrl._support import is_ours, located
 from keelrl.algorithms._core._parts import attributes_of, leaves_within, normalizers_in
 from keelrl.errors import CheckpointError
@@ -74,7 +75,7 @@ class State:
             "networks": {path: weights_of(module) for path, module in parts.modules.items()},
             "layers": {path: layers_of(module) for path, module in parts.modules.items()},
             "optimizers": [_of_optimizer(*pair, encoder) for pair in parts.optimizers.items()],
-            "rng": updater.rng.bit_generator.state,
+            **rng_state(updater.rng),
             "updates": updater.count,
             "rollouts": updater.rollouts,
             "following": [path for path, each in normalizers_in(parts) if each.is_following],
@@ -111,10 +112,12 @@ class State:
         for path, weight in self._weights().items():
             saved = state["gradients"].get(path)
             weight.grad = None if saved is None else torch.tensor(saved).to(weight)
-        updater.rng.bit_generator.state = state["rng"]
         updater.set_count(state["updates"])
         updater.rollouts = state.get("rollouts", 0)
         self._load_attributes(state)
+        if "device_rng" in state:
+            updater.stay_on_device()
+        load_rng_state(updater.rng, state)
         updater.rates.load_state_dict(parts.optimizers, state["learning_rates"])
 
     def _slots(self) -> list[tuple[str, Any, str]]:

@@ -10,27 +10,49 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from numbers import Real
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from keelrl._capture import Captured, Replay, is_recording, line_of, refuse
-from keelrl._support import fraction, is_ours, located, whole_number
+from keelrl import tree
+from keelrl._arrays import to_numpy
+from keelrl._capture import (
+    Captured,
+    DeviceRng,
+    Replay,
+    is_recording,
+    line_of,
+    load_rng_state,
+    refuse,
+)
+from keelrl._support import capability, fraction, is_ours, located, whole_number
 from keelrl.algorithms._core._constants import (
     constants_of,
     global_draws,
     names_read,
     warn_of_global_draws,
 )
-from keelrl.algorithms._core._parts import Parts
+from keelrl.algorithms._core._parts import Parts, all_normalizers, weights_in
 from keelrl.algorithms._core._rates import LearningRates, first_rate
 from keelrl.algorithms._core._samples import Minibatches
 from keelrl.algorithms._core._state import State
 from keelrl.errors import DivergedError
-from keelrl.nn import usual_defaults, usual_modes
+from keelrl.nn import (
+    Optimizer,
+    Policy,
+    active_learners,
+    autocast_for,
+    tf32_products,
+    to_array,
+    usual_defaults,
+    usual_modes,
+)
 
 if TYPE_CHECKING:
     from keelrl.algorithms._core._algorithm import Algorithm
@@ -50,6 +72,9 @@ class Updater:
     def __init__(self, algorithm: Algorithm, seed: int, network: Network | None) -> None:
         self.algorithm, self.seed, self.network = algorithm, seed, network
         self.rng, self.rates = algorithm.rng, LearningRates()
+        self.learners = active_learners.get()
+        self.precision = _precision_of(algorithm.config)
+        self._has_fed_normalizers = False
         self.step_name = "learn_minibatch" if hasattr(algorithm, "learn_minibatch") else "learn"
         self.count = self.rollouts = 0
         self.is_between_steps = False  # in a `learn` that leaves them to `learn_minibatch`
@@ -78,6 +103,49 @@ class Updater:
         self._parts_are_current = True
         return self._parts
 
+    @property
+    def is_on_device(self) -> bool:
+        """Whether its data comes as tensors, which it then never reads on the host."""
+        return isinstance(self.rng, DeviceRng)
+
+    def stay_on_device(self) -> None:
+        if not self.is_on_device:
+            self.rng = self.algorithm.rng = DeviceRng(self.rng, self.algorithm.policy.device)
+            for normalizer in all_normalizers(self.parts.modules.values()):
+                normalizer._stays_on_device = True
+
+    def join_learners(self) -> None:
+        """After `build`: all start from the first one's weights, and then draw their own noise."""
+        if self.learners.count == 1:
+            return
+        optimizers = self.parts.optimizers.values()
+        states = (module.state_dict().values() for module in self.parts.modules.values())
+        tensors = [*chain.from_iterable(states), *chain.from_iterable(map(weights_in, optimizers))]
+        tensors = [t.detach() for t in tensors if isinstance(t, Tensor) and not is_lazy(t)]
+        firsts = self.learners.gather(None if self.learners.rank else list(map(to_array, tensors)))
+        for tensor, array in zip(tensors, firsts[0] or (), strict=True):
+            tensor.copy_(torch.from_numpy(array))
+        of_torch = (weights_in(each) for each in optimizers if not isinstance(each, Optimizer))
+        self.learners.average_gradients_of(list(dict.fromkeys(chain.from_iterable(of_torch))))
+        self.draw_apart()
+
+    def draw_apart(self) -> None:
+        """From the first learner, whose generator's state this one has so far."""
+        if self.learners.rank:
+            seed = self.learners.own_seed(int(self.rng.integers(2**63)))
+            load_rng_state(self.rng, {"rng": np.random.default_rng(seed).bit_generator.state})
+
+    def update_normalizers(self, obs: Any) -> None:
+        policy = self.algorithm.policy
+        with self.learners.active():
+            if not self.is_on_device:
+                policy.update_normalizers(obs)
+            elif self._has_fed_normalizers or any(int(n.count) for n in all_normalizers([policy])):
+                self.capture(_update_normalizers)(policy, obs)
+            else:  # with no statistics yet, outliers are told by quantiles, which the host takes
+                policy.update_normalizers(tree.map_leaves(to_numpy, obs))
+        self._has_fed_normalizers = True
+
     def forget_parts(self) -> None:
         self._parts_are_current = False
 
@@ -95,7 +163,7 @@ class Updater:
         config, optimizers = self.algorithm.config, self.parts.optimizers
         if config is not self._config:  # settings are constants of a recording
             self.rates.replace(optimizers, self._config.learning_rate, config.learning_rate)
-            self.captured, self._config = {}, config
+            self.captured, self._config, self.precision = {}, config, _precision_of(config)
         self.rates.anneal(optimizers, 1 - fraction("progress", progress) if config.anneal else 1.0)
 
     def capture(self, function: Callable[..., ResultT]) -> Captured[..., ResultT]:
@@ -182,7 +250,12 @@ class Updater:
             self.state.note_first_update()
             before = None if is_ours(type(algorithm)) else global_draws()
         try:
-            with usual_modes(keep_autocast=True), usual_defaults():  # a user's loop may want it
+            with (
+                usual_modes(keep_autocast=True),  # a user's loop may want it
+                usual_defaults(),
+                self.learners.active(),
+                tf32_products() if self.precision == "tf32" else nullcontext(),
+            ):
                 yield
         except AttributeError as error:
             if error.obj is algorithm and not is_ours(algorithm.build):
@@ -219,11 +292,14 @@ class Updater:
         return checked
 
     def report(self, results: dict[str, Any]) -> dict[str, float]:
-        """Bring metrics to the host in one transfer, and stop if training has diverged."""
+        """Bring the learners' means to the host in one transfer, and stop on divergence."""
         device = self._replayed.device
         tensors = {name: v.to(device) for name, v in results.items() if isinstance(v, Tensor)}
         values = torch.stack(list(tensors.values())).tolist() if tensors else []
         metrics = results | dict(zip(tensors, values, strict=True))
+        if self.learners.count > 1:
+            everyones = self.learners.gather(metrics)
+            metrics = {k: _mean([each[k] for each in everyones if k in each]) for k in metrics}
         for name, value in metrics.items():
             # A user's diagnostic, such as a mean over no rows, may be NaN in a healthy run.
             if not math.isfinite(value) and ("loss" in name or not self._may_be_healthy()):
@@ -271,15 +347,31 @@ def _step(
     try:
         for module in resting:
             module.train()
-        with torch.enable_grad(), updater.noting_constants() if is_recording() else nullcontext():
+        with (
+            torch.enable_grad(),
+            updater.noting_constants() if is_recording() else nullcontext(),
+            autocast_for(updater.precision, algorithm.device),
+        ):
             results = method(batch if minibatches is None else minibatches.next_of(batch))
     finally:
         for module in resting:
             module.eval()
-    algorithm._after_step()
+    more_results = algorithm._after_step(results)
     updater._replayed += 1
     if updater.changed:
         refuse(
             f"it changes self.{min(updater.changed)} in Python. Change a tensor in place instead"
         )
-    return updater.checked(results, method)
+    return updater.checked(results, method) | more_results
+
+
+def _update_normalizers(policy: Policy, obs: Any) -> None:
+    policy.update_normalizers(obs)
+
+
+def _precision_of(config: Any) -> str:
+    return capability(config, "precision") or "float32"
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)

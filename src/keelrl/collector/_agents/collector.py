@@ -1,17 +1,21 @@
 """The collector of several agents in this process, and what it shares with a cluster's."""
 
 from abc import ABC, abstractmethod
-from collections import deque
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import saved, to_device
+from keelrl._capture import load_rng_state, rng_state
 from keelrl._random import derive_seed
+from keelrl.collector._acting import action_rng
 from keelrl.collector._agents.lineup import Lineup, sides_of
+from keelrl.collector._agents.lockstep import LockstepStream
 from keelrl.collector._agents.stream import GroupStream, Moves, joined
-from keelrl.collector._collector import RECENT_EPISODES
+from keelrl.collector._device import EndedEpisodes
 from keelrl.collector._guard import warn_of_glitch
+from keelrl.collector._tally import Tally
 from keelrl.envs import RESTARTED, Env
 from keelrl.records import Array, Step
 
@@ -19,41 +23,40 @@ from keelrl.records import Array, Step
 Taken: TypeAlias = tuple[dict[str, Moves], list[list[float]]]
 
 
-class MoveSource(ABC):
+class MoveSource(Tally, ABC):
     """Where the training of several agents gets its moves.
 
-    Attributes:
-        steps: Steps of the games so far, over all environments. Turn-based, each is one move.
-        episodes: Games that have ended.
+    Its steps are those of the games, and its episodes are games. Turn-based, a step is one move.
     """
 
+    _device: Any = None  # of the moves' tensors
+
     def __init__(self, num_envs: int) -> None:
-        self.steps = self.episodes = 0
+        super().__init__()
         self._num_envs = num_envs
-        self._metrics: dict[str, float] = {}
-        self._recent_returns: deque[list[float]] = deque(maxlen=RECENT_EPISODES)
-        self.agent_returns: Array | None = None  # each agent's mean over those games
-
-    def take(self, steps: int, *, uniform: bool = False) -> dict[str, Moves]:
-        """Take so many steps in each environment."""
-        moves, returns = self._take(steps, uniform)
-        self.steps += steps * self._num_envs
-        self.episodes += len(returns)
-        self._note_returns(returns)
-        return moves
-
-    def state_dict(self) -> dict[str, Any]:
-        recent = list(self._recent_returns)
-        return {"steps": self.steps, "episodes": self.episodes, "recent_returns": recent}
+        self.agent_returns: Array | None = None  # each agent's mean over the recent games
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.episodes = state["steps"], state["episodes"]
-        self._recent_returns.clear()
-        self._note_returns(state["recent_returns"])
+        super().load_state_dict(state)
+        self._average_returns()
 
-    def _note_returns(self, returns: list[list[float]]) -> None:
-        if returns:
-            self._recent_returns.extend(returns)
+    def take(self, steps: int, *, uniform: bool = False, settles: bool = True) -> dict[str, Moves]:
+        """Take so many steps in each environment."""
+        moves, returns = self._take(steps, uniform)
+        self._count_steps(steps * self._num_envs)
+        self._count_episodes(returns)
+        if settles:
+            self._settle()
+        return moves
+
+    def _settle(self) -> None:
+        before = self.episodes
+        super()._settle()
+        if self.episodes > before:
+            self._average_returns()
+
+    def _average_returns(self) -> None:
+        if self._recent_returns:
             self.agent_returns = np.array(self._recent_returns).mean(0)
 
     @abstractmethod
@@ -67,29 +70,33 @@ class AgentCollector(MoveSource):
         super().__init__(env.num_envs)
         assert env.agents is not None
         self.env, self.policy, self._seed = env, policy, seed
-        self._rng = np.random.default_rng(derive_seed(seed, "actions"))
+        self._device = env.device
+        self._rng = action_rng(derive_seed(seed, "actions"), env, policy.current.device)
         groups, teams = policy.current.groups, [policy.current, *filter(None, [policy.past])]
-        self._streams = {
-            name: GroupStream(
+        self._streams: dict[str, Any] = {
+            name: (GroupStream if env.device is None else LockstepStream)(
                 agents,
                 [env.agents.index(agent) for agent in agents],
                 [team[agents[0]] for team in teams],
-                env.num_envs,
+                env,
                 **options,
             )
             for name, agents in groups.items()
         }
         self._sides = sides_of(list(groups.values()), env.agents)
         shape = env.num_envs, len(env.agents)
-        self._learns, self._open_returns = np.ones(shape, np.bool_), np.zeros(shape)
+        self._learns = np.ones(shape, np.bool_)
+        self._open_returns = to_device(np.zeros(shape), env.device)
+        if env.device is not None:
+            self._ended = EndedEpisodes(self._open_returns, options["capture"])
         self._has_warned = False
         self._start_games(seed)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
-            "rng": self._rng.bit_generator.state,
+            **rng_state(self._rng),
             "env": self.env.state_dict(),
-            "arrays": tree.leaves(tree.copy(self._arrays())),
+            "arrays": list(map(saved, tree.leaves(self._arrays()))),
             "streams": [stream.state_dict() for stream in self._streams.values()],
         }
 
@@ -97,16 +104,28 @@ class AgentCollector(MoveSource):
         """New games start, unless the environments' own state was saved."""
         super().load_state_dict(state)
         if "rng" in state:
-            self._rng.bit_generator.state = state["rng"]
-            for stream, saved in zip(self._streams.values(), state["streams"], strict=True):
-                stream.load_state_dict(saved)
-        else:  # the state is a cluster's
-            self._rng = np.random.default_rng(derive_seed(self._seed, f"actions {self.steps}"))
+            load_rng_state(self._rng, state)
+            for stream, own in zip(self._streams.values(), state["streams"], strict=True):
+                stream.load_state_dict(own)
+        else:  # the state is a cluster's, or another learner's
+            seed = derive_seed(self._seed, f"actions {self.steps}")
+            self._rng = action_rng(seed, self.env, self.policy.current.device)
         if self.env.load_state_dict(state.get("env")):
-            saved = tree.from_leaves(self._arrays(), state["arrays"])
-            self._obs, self._learns, self._open_returns = tree.copy(saved)
+            arrays = tree.from_leaves(self._arrays(), state["arrays"])
+            self._obs, self._learns, self._open_returns = tree.copy(arrays)
         else:
-            self._start_games(derive_seed(self._seed, f"resume at {self.steps}"))
+            self._start_new_episodes()
+
+    def _settle(self) -> None:
+        if self._device is not None:
+            for stream in self._streams.values():
+                stream.watch.settle(self._steps_of_each(self.env.num_envs))
+            self._count_episodes(*self._ended.settle())
+        self._metrics = self.env._settle() or self._metrics
+        super()._settle()
+
+    def _start_new_episodes(self) -> None:
+        self._start_games(derive_seed(self._seed, f"resume at {self.steps}"))
 
     def _arrays(self) -> Any:
         return self._obs, self._learns, self._open_returns
@@ -116,17 +135,17 @@ class AgentCollector(MoveSource):
         self._is_mid_step = False
         for stream in self._streams.values():
             stream.start(self._obs)
+        self._open_returns[:] = 0
         self._seat(np.arange(self.env.num_envs))
 
     def _seat(self, envs: Array) -> None:
-        self._open_returns[envs] = 0
         if self.policy.past is not None:
             sides = self._sides[self._rng.integers(len(self._sides), size=len(envs))]
             self._learns[envs] = sides | (self._rng.random((len(envs), 1)) < 0.5)
 
     def _take(self, steps: int, uniform: bool) -> Taken:
         if self._is_mid_step:  # Ctrl-C or an error: where the games stand is not known
-            self._start_games(derive_seed(self._seed, f"resume at {self.steps}"))
+            self._start_new_episodes()
         self._is_mid_step = True
         moves: dict[str, list[Moves]] = {name: [] for name in self._streams}
         returns: list[list[float]] = []
@@ -140,22 +159,25 @@ class AgentCollector(MoveSource):
                 moves[name].append(stream.observe(step, is_lost))
             returns += self._finished_returns(step, is_lost)
         self._is_mid_step = False
-        self._warn_of_glitches(self.steps // self.env.num_envs + steps)
+        self._warn_of_glitches(self._steps_of_each(self.env.num_envs) + steps)
         return {name: joined(parts) for name, parts in moves.items()}, returns
 
     def _finished_returns(self, step: Step, is_lost: Array | None) -> list[list[float]]:
-        self._open_returns += step.final_obs["reward"]
-        if not (ended := step.terminated | step.truncated).any():
+        reward, ended = step.final_obs["reward"], step.terminated | step.truncated
+        if self._device is not None:
+            self._ended.note(reward[None], ended[None])  # type: ignore[arg-type]
+            return []
+        self._open_returns += reward
+        if not ended.any():
             return []
         whole = ended if is_lost is None else ended & ~is_lost
         returns: list[list[float]] = self._open_returns[whole].tolist()
+        self._open_returns[ended] = 0
         self._seat(np.flatnonzero(ended))
         return returns
 
     def _warn_of_glitches(self, step: int) -> None:
-        for name, stream in self._streams.items():
+        for stream in self._streams.values():
             if not self._has_warned and stream.guard and (outlier := stream.guard.outlier()):
-                self._has_warned, agents = True, self.policy.current.groups[name]
-                env, place = divmod(outlier.env, len(agents))
-                where = f"{agents[place]} in environment {env}"
-                warn_of_glitch(outlier, f"{where}, at step {step - outlier.steps_since:,}")
+                self._has_warned, when = True, step - outlier.steps_since
+                warn_of_glitch(outlier, f"{stream.who(outlier.env)}, at step {when:,}")

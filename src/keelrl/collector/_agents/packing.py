@@ -31,13 +31,23 @@ class Packer:
         if self._saved:  # whose structure only new moves can tell
             self._waiting, self._saved = [tree.from_leaves(moves, self._saved)], []
         self._waiting.append(moves)
-        self._count += len(moves["slot"])
+        self._count += len(moves["reward"])
+
+    @property
+    def is_full(self) -> bool:
+        return self._count >= self._size
+
+    def clear(self) -> None:
+        self._waiting, self._count, self._saved = [], 0, []
 
     def rollout(self) -> Rollout | None:
         """Of the oldest moves, if there are enough."""
-        if self._count < self._size:
+        if not self.is_full:
             return None
         moves = joined(self._waiting)
+        if "slot" not in moves:
+            self.clear()
+            return in_lockstep(moves, self._shape[0])
         self._count -= self._size
         self._waiting = [tree.copy(tree.take(moves, slice(self._size, None)))]
         order = np.argsort(moves["slot"][: self._size], kind="stable")
@@ -60,3 +70,9 @@ def as_rollout(moves: Moves) -> Rollout:
     return RolloutInContext(
         **{name: x for name, x in moves.items() if name not in ("slot", "serial")}
     )
+
+
+def in_lockstep(moves: Moves, slots: int) -> Rollout:
+    """Of moves that came one for each slot at each step, and so carry no slot of their own."""
+    steps = len(moves["reward"]) // slots
+    return as_rollout(tree.map_leaves(lambda x: x.reshape(steps, slots, *x.shape[1:]), moves))

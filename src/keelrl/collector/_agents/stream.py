@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from keelrl import tree
+from keelrl._arrays import namespace
 from keelrl.collector._acting import ActionSampler, raw_action_like
 from keelrl.collector._guard import OutlierGuard
 from keelrl.collector._masks import Masks
+from keelrl.envs import Env
 from keelrl.nn import Policy
 from keelrl.records import Array, Step
 from keelrl.specs import nearest_to_zero
@@ -19,11 +21,52 @@ from keelrl.tree import Tree
 Moves: TypeAlias = dict[str, Tree]
 
 
-class GroupStream:
+class Slots:
     """Slots are numbered environment by environment.
 
     Args:
         columns: The place of each of `agents` among all the game's.
+    """
+
+    guard: OutlierGuard | None = None
+
+    def __init__(self, agents: Sequence[str], columns: Any, policy: Policy, num_envs: int) -> None:
+        self._agents, self._columns, self._policy = agents, columns, policy
+        self._slots = num_envs * len(agents)
+
+    def who(self, slot: int) -> str:
+        env, place = divmod(slot, len(self._agents))
+        return f"{self._agents[place]} in environment {env}"
+
+    def _by_agent(self, action: Tree) -> dict[str, Tree]:
+        return {
+            agent: tree.take(action, slice(place, None, len(self._agents)))
+            for place, agent in enumerate(self._agents)
+        }
+
+    def _own_step(self, step: Step) -> Step:
+        """A step of the games, with a row for each slot."""
+        outcome, is_over = step.final_obs, (step.terminated | step.truncated)[:, None]
+        terminated = self._flat(outcome["terminated"])
+        return Step(
+            obs=self._obs_in(step.obs),
+            reward=self._flat(outcome["reward"]),
+            terminated=terminated,
+            truncated=self._flat(outcome["truncated"] | is_over) & ~terminated,
+            final_obs=self._obs_in(outcome),
+        )
+
+    def _flat(self, by_agent: Any) -> Any:
+        return by_agent[:, self._columns].ravel()
+
+    def _obs_in(self, joint: Tree) -> Tree:
+        return tree.map_leaves(by_slot, *(joint["observations"][name] for name in self._agents))
+
+
+class GroupStream(Slots):
+    """On the host, where agents may act and end at different times.
+
+    Args:
         policies: The one that learns, and perhaps a past one.
     """
 
@@ -32,18 +75,16 @@ class GroupStream:
         agents: Sequence[str],
         columns: list[int],
         policies: Sequence[Policy],
-        num_envs: int,
+        env: Env,
         *,
         clip_reward: bool,
         replace_outliers: bool,
         capture: str,
     ) -> None:
-        self._agents, self._columns, self._clip_reward = agents, columns, clip_reward
-        self._players = [(policy, ActionSampler(capture)) for policy in policies]
-        policy = self._policy = policies[0]
+        super().__init__(agents, columns, policy := policies[0], env.num_envs)
+        self._clip_reward, slots = clip_reward, self._slots
+        self._players = [(each, ActionSampler(capture)) for each in policies]
         self._masks = Masks.of(policy)
-        slots = self._slots = num_envs * len(agents)
-        self.guard = None
         if replace_outliers:
             self.guard = OutlierGuard(policy.obs_spec, slots, screens_reward=not clip_reward)
 
@@ -77,25 +118,13 @@ class GroupStream:
         else:
             for player, chosen in zip(self._players, (is_current, ~is_current), strict=False):
                 self._explore(*player, np.flatnonzero(acts & chosen), rng)
-        count = len(self._agents)
-        return {
-            agent: tree.take(self._open["action"], slice(place, None, count))
-            for place, agent in enumerate(self._agents)
-        }
+        return self._by_agent(self._open["action"])
 
     def observe(self, step: Step, is_lost: Array | None) -> Moves:
         """The transitions that a step of the games closes. `is_lost` marks those that restarted."""
         outcome, count = step.final_obs, len(self._agents)
         is_over = np.repeat(step.terminated | step.truncated, count)
-        terminated = self._flat(outcome["terminated"])
-        final_obs = self._obs_in(outcome)
-        own = Step(
-            obs=self._obs_in(step.obs) if is_over.any() else tree.copy(final_obs),
-            reward=self._flat(outcome["reward"]),
-            terminated=terminated,
-            truncated=(self._flat(outcome["truncated"]) | is_over) & ~terminated,
-            final_obs=final_obs,
-        )
+        own = self._own_step(step)
         if is_lost is not None:
             self._forget(np.repeat(is_lost, count))
         self._screen(own)
@@ -109,7 +138,7 @@ class GroupStream:
         moves: Moves = tree.take(self._open, rows) | {
             "terminated": own.terminated[rows],
             "truncated": own.truncated[rows],
-            "next_obs": tree.take(final_obs, rows),
+            "next_obs": tree.take(own.final_obs, rows),
             "next_context": self._context(outcome, rows),
             "slot": rows,
             "serial": self._serial[rows],
@@ -125,6 +154,8 @@ class GroupStream:
         return {"arrays": tree.leaves(tree.copy(self._arrays())), "guard": guard}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "arrays" not in state:  # the run was on a device
+            return
         for array, saved in zip(tree.leaves(self._arrays()), state["arrays"], strict=True):
             array[...] = saved
         if self.guard:
@@ -192,22 +223,17 @@ class GroupStream:
         self._has_ended[slots] = False
         self._serial[slots] += 1
 
-    def _flat(self, by_agent: Array) -> Array:
-        return by_agent[:, self._columns].ravel()
-
-    def _obs_in(self, joint: Tree) -> Tree:
-        return tree.map_leaves(_by_slot, *(joint["observations"][name] for name in self._agents))
-
 
 def critic_view(joint: Tree) -> Tree:
     """What a central critic sees, of a joint observation or of its specs."""
     return joint.get("state", joint["observations"])
 
 
-def _by_slot(*by_agent: Array) -> Array:
-    return np.stack(by_agent, 1).reshape(len(by_agent) * len(by_agent[0]), *by_agent[0].shape[1:])
+def by_slot(*by_agent: Any) -> Any:
+    stacked = namespace(by_agent[0]).stack(by_agent, 1)
+    return stacked.reshape(len(stacked) * len(by_agent), *stacked.shape[2:])
 
 
 def joined(parts: Sequence[Moves]) -> Moves:
-    moves: Moves = tree.map_leaves(lambda *leaves: np.concatenate(leaves), *parts)
+    moves: Moves = tree.map_leaves(lambda *leaves: namespace(leaves[0]).concatenate(leaves), *parts)
     return moves

@@ -9,8 +9,17 @@ from typing import Any
 from keelrl._random import derive_seed
 from keelrl._storage import State
 from keelrl._support import capability
-from keelrl.collector import Lineup, Masks, Moves, MoveSource, Packer, as_rollout, critic_view
-from keelrl.nn import Policy, Traits, asking_for
+from keelrl.collector import (
+    Lineup,
+    Masks,
+    Moves,
+    MoveSource,
+    Packer,
+    as_rollout,
+    critic_view,
+    in_lockstep,
+)
+from keelrl.nn import Policy, Traits, active_learners, asking_for
 from keelrl.specs import Spec, as_spec, leaf_specs, mask_frames
 from keelrl.training._agents.algorithms import AgentAlgorithms
 from keelrl.training._agents.groups import Groups, folder_name, groups_of
@@ -20,6 +29,7 @@ from keelrl.training._learners import Learner
 from keelrl.training._loops import Progress, learn_from_replay
 from keelrl.training._plan import Plan
 from keelrl.training._players import agent_specs
+from keelrl.training._reports import Reports
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +39,7 @@ class _Slots:
     obs_spec: Spec
     action_spec: Spec
     num_envs: int
+    device: Any
     agents = None
 
 
@@ -39,8 +50,9 @@ class _Inbox:
         earning: Off-policy, the moves since the warm-up, which earn gradient steps.
     """
 
-    def __init__(self, rows: int, slots: int, policy: Policy) -> None:
-        self.packer, self.masks, self.earning = Packer(rows, slots), Masks.of(policy), 0
+    def __init__(self, rows: int, slots: _Slots, policy: Policy) -> None:
+        self.packer, self.earning = Packer(rows, slots.num_envs), 0
+        self.masks = Masks.of(policy) if slots.device is None else None  # or the collector looks
 
     def state_dict(self) -> State:
         return {"packer": self.packer.state_dict(), "earning": self.earning}
@@ -49,6 +61,10 @@ class _Inbox:
         self.packer.load_state_dict(state["packer"])
         self.earning = state["earning"]
 
+    @staticmethod
+    def _for_other_envs(state: State) -> State:
+        return state | {"packer": Packer(0, 0).state_dict()}
+
 
 class AgentsLearner(Learner):
     """`make_learner` makes a group's learner, as it would a single agent's."""
@@ -56,7 +72,7 @@ class AgentsLearner(Learner):
     def __init__(
         self, plan: Plan, envs: Environments, make_learner: Callable[[Plan, Environments], Learner]
     ) -> None:
-        run, self.env = plan.run, envs.env
+        run, self.env, self._learners = plan.run, envs.env, active_learners.get()
         self._agents: tuple[str, ...] = envs.env.agents or ()
         specs = agent_specs(envs.env)
         self._groups: Groups = groups_of(specs, run.agent_groups, share=run.share_policies)
@@ -66,13 +82,16 @@ class AgentsLearner(Learner):
         self._members: dict[str, Any] = {}
         with asking_for(Traits(critic_obs_spec=critic_obs_spec)):
             for name, agents in self._groups.items():
-                slots: Any = _Slots(*specs[agents[0]], envs.num_envs * len(agents))
-                inbox = partial(_Inbox, plan.config.rollout_steps, slots.num_envs)
+                count = envs.num_envs * len(agents)
+                slots: Any = _Slots(*specs[agents[0]], count, envs.env.device)
+                inbox = partial(_Inbox, plan.config.rollout_steps, slots)
                 own_plan = self._plan_of(name, plan, slots)
                 self._members[name] = make_learner(own_plan, Environments(slots, inbox))
 
         members = list(self._members.values())
-        self.plan = _settled(plan, envs, [member.plan for member in members])
+        self.plan = _settled(
+            plan, envs.num_envs * self._learners.count, [member.plan for member in members]
+        )
         algorithms = [member.algorithm for member in members]
         self.algorithm = AgentAlgorithms(self._groups, algorithms, self.plan.config)
         self.buffer = members[0].buffer
@@ -95,14 +114,38 @@ class AgentsLearner(Learner):
                 by_group = zip(self._groups, reports, strict=True)
                 yield self._progress({name: report.metrics for name, report in by_group})
             return
+        pause_at = self._pause_at(every_rollout or self.buffer is None)
+        pace = Reports(self.algorithms[0], pause_at, self._source.steps, steps)
+        results: dict[str, dict[str, Any]] = {}
         while self._source.steps < steps:
             share_done = self._source.steps / steps
             for algorithm in self.algorithm:
                 algorithm.set_exploration(share_done)
             if self._pool:
                 self._pool.advance(self._source.steps)
-            turn = self._on_policy_turn if self.buffer is None else self._off_policy_turn
-            yield self._progress(turn(share_done))
+            if self.buffer is None:
+                yield self._progress(self._on_policy_turn(share_done))
+                continue
+            for name, latest in self._off_policy_turn(share_done).items():
+                results[name] = results.get(name, {}) | latest
+            if pace.is_due(self._source.steps):
+                self._source._settle()
+                updaters = {name: self._members[name].algorithm._updater for name in results}
+                metrics = {name: updaters[name].report(own) for name, own in results.items() if own}
+                results = {}
+                yield self._progress(metrics)
+
+    def start_new_episodes(self) -> None:
+        if not self.plan.is_offline:
+            self._source._start_new_episodes()  # type: ignore[attr-defined]
+
+    def redistributed(self, states: list[State]) -> State:
+        members = [
+            member.redistributed([state["members"][place] for state in states])
+            for place, member in enumerate(self._members.values())
+        ]
+        collector = states[0]["collector"] and MoveSource._for_other_envs(states[0]["collector"])
+        return states[0] | {"members": members, "collector": collector}
 
     def progress(self) -> Progress:
         return self._progress({})
@@ -126,34 +169,44 @@ class AgentsLearner(Learner):
         """Collect until a group has a whole rollout, and no further, so that none grows stale."""
         packers = {name: member._collector.packer for name, member in self._members.items()}
         while True:
-            metrics = {
-                name: self._members[name].algorithm.update(rollout, progress=share_done)
-                for name, packer in packers.items()
-                if (rollout := packer.rollout()) is not None
-            }
-            if metrics:
-                return metrics
-            steps = min(packer.steps_needed for packer in packers.values())
-            for name, moves in self._take(steps, uniform=False).items():
-                packers[name].add(moves)
+            own = {name: 0 if p.is_full else p.steps_needed for name, p in packers.items()}
+            everyones = self._learners.gather(own)  # since all must learn at the same time
+            needed = {name: max(each[name] for each in everyones) for name in packers}
+            if steps := min(needed.values()):
+                for name, moves in self._take(steps, uniform=False).items():
+                    packers[name].add(moves)
+                continue
+            self._source._settle()
+            metrics = {}
+            for name in (name for name in packers if not needed[name]):
+                rollout = packers[name].rollout()
+                if self._learners.count > 1:  # the surplus of one that waited would grow stale
+                    packers[name].clear()
+                metrics[name] = self._members[name].algorithm.update(rollout, progress=share_done)
+            return metrics
 
-    def _off_policy_turn(self, share_done: float) -> dict[str, dict[str, float]]:
-        config, metrics = self.algorithm.config, {}
+    def _off_policy_turn(self, share_done: float) -> dict[str, dict[str, Any]]:
+        config, results = self.algorithm.config, {}
         uniform = self._source.steps < config.warmup_steps
         for name, moves in self._take(config.rollout_steps, uniform=uniform).items():
-            if not (count := len(moves["slot"])):
+            counts = self._learners.gather(len(moves["reward"]))
+            if not any(counts):
                 continue
             member = self._members[name]
-            algorithm, inbox, rate = member.algorithm, member._collector, config.updates_per_step
-            member.buffer._extend_rings(moves["slot"], as_rollout(moves))
-            algorithm.policy.update_normalizers(member.buffer._for_normalizers(moves["obs"]))
-            before, inbox.earning = inbox.earning, inbox.earning + count * (not uniform)
+            algorithm, inbox, buffer = member.algorithm, member._collector, member.buffer
+            if "slot" in moves:
+                buffer._extend_rings(moves["slot"], as_rollout(moves))
+            else:
+                buffer.extend(in_lockstep(moves, buffer.num_envs))
+            algorithm._updater.update_normalizers(buffer._for_normalizers(moves["obs"]))
+            before, inbox.earning = inbox.earning, inbox.earning + sum(counts) * (not uniform)
+            rate = config.updates_per_step
             earned = int(inbox.earning * rate) - int(before * rate)
-            metrics[name] = learn_from_replay(algorithm, member.buffer, earned, share_done)
-        return metrics
+            results[name] = learn_from_replay(algorithm, buffer, earned, share_done)
+        return results
 
     def _take(self, steps: int, *, uniform: bool) -> dict[str, Moves]:
-        taken = self._source.take(steps, uniform=uniform)
+        taken = self._source.take(steps, uniform=uniform, settles=False)
         for name, moves in taken.items():
             if masks := self._members[name]._collector.masks:
                 masks.warn_if_empty(moves["obs"], partial(_mover, self._groups[name], moves))
@@ -202,7 +255,7 @@ def _mover(agents: tuple[str, ...], moves: Moves, row: int) -> str:
     return f"{agents[place]} in environment {env}"
 
 
-def _settled(plan: Plan, envs: Environments, of_groups: list[Plan]) -> Plan:
+def _settled(plan: Plan, num_envs: int, of_groups: list[Plan]) -> Plan:
     """With what the groups' learners have settled."""
     configs = [each.config for each in of_groups]
     if plan.config.masked:  # which a group without masks has had turned off
@@ -214,5 +267,5 @@ def _settled(plan: Plan, envs: Environments, of_groups: list[Plan]) -> Plan:
         name = differing[0]
         safest = max((vars(each)[name] or False) for each in configs)
         raise ValueError(f"The groups' datasets call for different {name}. Set it to {safest}.")
-    run = plan.run if plan.is_offline else replace(plan.run, num_envs=envs.num_envs)
+    run = plan.run if plan.is_offline else replace(plan.run, num_envs=num_envs)
     return replace(plan, run=run, config=config)

@@ -1,0 +1,167 @@
+"""Whole runs on simulators of tensors: nothing waits for the device, and they learn and resume."""
+
+import gc
+import json
+from collections import Counter
+from dataclasses import fields
+from functools import partial
+
+import pytest
+import torch
+from device_stand_in import device_stand_in
+from tensor_toys import Aim, Call, Forbidding, Recall, Team
+
+import keelrl
+from keelrl._capture import Captured
+from keelrl.algorithms import ALGORITHMS
+from keelrl.training._config_file import read_toml
+
+SMALL = {"hidden": [8], "anneal": True, "batch_size": 4, "buffer_size": 64, "rollout_steps": 2}
+SMALL |= {"minibatch_size": 2, "epochs": 1, "target_every": 2, "warmup_steps": 8, "n_step": 2}
+SMALL |= {"updates_per_step": 0.25, "num_quantiles": 4, "normalize_obs": True, "num_envs": 2}
+MEMORY = {"recurrent": "gru", "recurrent_size": 2, "sequence_length": 2, "burn_in": 1}
+slow = partial(pytest.param, marks=pytest.mark.slow)
+RUNS = [
+    ("ppo", Aim, {"adaptive_kl": 0.01}),
+    ("sac", Aim, {"prioritized": True}),
+    slow("ppo", Recall, MEMORY),
+    slow("ppo", Forbidding, {}),
+    slow("a2c", Call, {}),
+    slow("pg", Aim, {}),
+    slow("pqn", Forbidding, {}),
+    slow("dqn", Forbidding, MEMORY | {"prioritized": True}),
+    slow("dqn", Call, {"frame_stack": 2}),
+    slow("td3", Aim, {}),
+    slow("tqc", Aim, {}),
+    slow("crossq", Aim, {}),
+    slow("mappo", Team, MEMORY),
+    slow("dqn", Team, {}),
+]
+
+
+def small(name, **extras):
+    known = {field.name for field in fields(ALGORITHMS[name].Config) if field.init} | {"num_envs"}
+    return {key: value for key, value in (SMALL | extras).items() if key in known}
+
+
+def waits_of(name, env, folder, **settings):
+    """How often each line waited for the stand-in device, over a whole run."""
+    with device_stand_in() as device:
+        factory = partial(env, device="mps")
+        run = keelrl.train(name, factory, out=folder, capture="never", log_every=10**6, **settings)
+        assert (run.policy.device.type, run.updates > 0) == ("mps", True)
+    return Counter(device.waits)
+
+
+@pytest.mark.parametrize(("name", "env", "extras"), RUNS)
+def test_more_steps_and_updates_bring_no_more_waits_for_the_device(name, env, extras, tmp_path):
+    settings = small(name, **extras)
+    short = waits_of(name, env, tmp_path / "short", steps=12, **settings)
+    if "warmup_steps" in settings:
+        longer = waits_of(name, env, tmp_path / "long", steps=24, **settings)
+    else:  # which reads its results once for each rollout
+        settings["rollout_steps"] *= 2
+        longer = waits_of(name, env, tmp_path / "long", steps=24, **settings)
+    assert longer == short
+
+
+@pytest.mark.parametrize(("name", "env", "extras"), RUNS)
+@pytest.mark.slow
+def test_acting_collecting_replay_and_updates_are_all_captured(name, env, extras, tmp_path):
+    """A recording is refused if it reads a value, so each of these could be a CUDA graph."""
+    gc.collect()
+    earlier = [each for each in gc.get_objects() if type(each) is Captured]
+    with keelrl.Trainer(name, env, out=tmp_path, steps=24, **small(name, **extras)) as trainer:
+        list(trainer)
+        made = [x for x in gc.get_objects() if type(x) is Captured and x not in earlier]
+    assert len(made) >= 5
+    assert {each.__name__: each.fallback for each in made if each.fallback} == {}
+
+
+@pytest.mark.parametrize(("name", "extras"), [("ppo", {"adaptive_kl": 0.01}), ("sac", {})])
+@pytest.mark.parametrize("capture", ["never", slow("auto")])
+def test_a_resumed_run_equals_one_that_never_stopped(name, extras, capture, tmp_path):
+    settings = small(
+        name, **extras, anneal=False, prioritized=True, priority_beta=1, capture=capture
+    )
+    train = partial(keelrl.train, name, "Pendulum-v1", backend="torch", **settings)
+    whole = train(out=tmp_path / "whole", steps=32)
+    resumed = keelrl.resume(train(out=tmp_path / "halves", steps=16), steps=32)
+    torch.testing.assert_close(
+        resumed.policy.state_dict(), whole.policy.state_dict(), rtol=0, atol=0
+    )
+    other = train(out=tmp_path / "other", steps=32, seed=1)
+    assert not torch.equal(other.policy.actor[0].weight, whole.policy.actor[0].weight)
+
+
+@pytest.mark.parametrize(("name", "env"), [("sac", Aim), ("mappo", Team)])
+def test_a_run_goes_on_when_its_simulator_is_on_another_device(name, env, tmp_path):
+    settings = small(name, capture="never")
+    with device_stand_in():
+        keelrl.train(name, partial(env, device="mps"), out=tmp_path, steps=12, **settings)
+    assert read_toml(tmp_path / "config.toml")["device"] == "mps:0"
+    run = keelrl.resume(tmp_path, env=env, device="cpu", steps=24)
+    assert (run.steps, run.episodes) == (24, 8)
+
+
+def test_the_networks_may_run_on_another_device_than_the_simulator(tmp_path):
+    with device_stand_in():
+        settings = small("sac", capture="never")
+        run = keelrl.train("sac", Aim(), out=tmp_path, steps=12, device="mps", **settings)
+        assert (run.policy.device.type, run.updates) == ("mps", 1)
+
+
+def test_a_live_simulator_is_evaluated_in_itself_and_then_starts_new_episodes(tmp_path):
+    env, settings = Call(), small("ppo", capture="never")
+    run = keelrl.train(
+        "ppo", env, out=tmp_path, steps=16, eval_every=4, eval_episodes=2, **settings
+    )
+    lines = (tmp_path / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    assert [0 <= json.loads(line)["eval_return"] <= 3 for line in lines] == [True] * 4
+    # No training episode lasts its three steps, and none is pieced together from two.
+    assert (env.resets, run.episodes) == (1 + 2 * 4, 0)
+
+
+def test_what_needs_the_host_gets_each_step_copied_there(tmp_path):
+    settings = small("sac", capture="never", mmap_dir=str(tmp_path))
+    with device_stand_in():
+        run = keelrl.train("sac", Aim(device="mps"), out=tmp_path / "run", steps=12, **settings)
+    assert (run.episodes, run.updates) == (4, 1)
+
+
+def test_many_environments_get_settings_for_their_number_unless_others_are_given(tmp_path):
+    options = {"backend": "torch", "num_envs": 512, "epochs": 3, "out": tmp_path}
+    with keelrl.Trainer("ppo", "CartPole-v1", **options) as trainer:
+        config = trainer.algorithm.config
+    assert (config.minibatch_size, config.epochs, config.adaptive_kl) == (512 * 24 // 4, 3, 0.01)
+    assert (config.anneal, config.hidden) == (False, (64, 64))  # and not CartPole's own
+    assert read_toml(tmp_path / "config.toml")["steps"] == 512 * 24 * 150
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "env", "settings", "least"),
+    [
+        ("ppo", Recall, {"recurrent": "gru", "steps": 20_000}, 0.95),
+        ("dqn", Recall, {"recurrent": "gru", "steps": 8000, "hidden": [32]}, 0.95),
+        ("ppo", Forbidding, {"steps": 10_000}, 2.95),
+        ("sac", Aim, {"steps": 4000, "hidden": [32], "n_step": 2, "prioritized": True}, -0.1),
+        ("mappo", Team, {"steps": 10_000}, 3.95),
+        ("dqn", Team, {"steps": 3000, "hidden": [32]}, 3.95),
+    ],
+)
+def test_it_learns(name, env, settings, least, tmp_path):
+    simulator = env(16, terminates=True)
+    run = keelrl.train(name, simulator, out=tmp_path, learning_rate=2e-3, **settings)
+    assert keelrl.evaluate(run.policy, simulator).mean_return >= least
+    assert not getattr(simulator, "illegal", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "env", "least"), [("ppo", "CartPole-v1", 475), ("sac", "Pendulum-v1", -200)]
+)
+def test_the_presets_for_many_environments_solve_gymnasiums_own_task(name, env, least, tmp_path):
+    options = {"steps": 400_000, "batch_size": 256} if name == "sac" else {}
+    run = keelrl.train(name, env, backend="torch", num_envs=256, out=tmp_path, threads=1, **options)
+    assert keelrl.evaluate(run, episodes=32).mean_return >= least
