@@ -88,7 +88,9 @@ class _Pendulums:
 
     def __init__(self, num_envs, device):
         self.num_envs, self.device, self.cfg = num_envs, device, {}
-        self._env = keelrl.make_env("Pendulum-v1", num_envs=num_envs, backend="torch", device=device)
+        self._env = keelrl.make_env(
+            "Pendulum-v1", num_envs=num_envs, backend="torch", device=device
+        )
         self._obs = self._env.reset(seed=0)
 
     def get_observations(self):

@@ -5,7 +5,7 @@
                    _buffers follows its storages, and _operators knows torch's special cases
     _lowering      turns each operator into _nodes, by its rule in _rules, after _product_sums has
                    joined the products that are only added up
-    _fusion        joins nodes, and _memory places their buffers
+    _fusion        joins nodes, _tiling cuts up a large batch, and _memory places their buffers
     _instructions  picks _kernels for each node, and _blocks runs them; _program ties these together
     _linking       joins programs and Numba's functions into loops that need no Python
     _cuda          replays a trace as a CUDA graph instead

@@ -46,9 +46,10 @@ def rule(*names: str) -> Callable[[RuleT], RuleT]:
     return register
 
 
-def lower(trace: Trace, threads: int) -> list[Node]:
+def lower(trace: Trace, threads: int, tiled_rows: int | None) -> list[Node]:
     calls = with_sums_joined(trace)
-    lowering = Lowering(threads, Counter(view for call in calls for view in call.reads()))
+    reads = Counter(view for call in calls for view in call.reads())
+    lowering = Lowering(1 if tiled_rows else threads, reads, tiled_rows)  # threads then take tiles
     for call in calls:
         lowering.add(call)
     return lowering.nodes
@@ -57,8 +58,8 @@ def lower(trace: Trace, threads: int) -> list[Node]:
 class Lowering:
     """What rules write with. A value is an expression whose loads broadcast to the result."""
 
-    def __init__(self, threads: int, reads: Counter[View]) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, reads: Counter[View], tiled_rows: int | None) -> None:
+        self.threads, self.tiled_rows = threads, tiled_rows
         self.reads = reads  # the calls that take each view
         self.nodes: list[Node] = []
         self.rearranged: dict[View, View] = {}  # copies in another layout, while they hold

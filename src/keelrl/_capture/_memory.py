@@ -1,7 +1,7 @@
 """Gives each buffer a place in one block of memory. Those that are never alive together share."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -13,9 +13,17 @@ _STAGGER = 5 * _CACHE_LINE  # so that large buffers do not all start in one set 
 
 
 class Arena:
-    """`kept` buffers share with none: they hold their contents from one run to the next."""
+    """`kept` buffers share with none: they hold their contents from one run to the next.
 
-    def __init__(self, nodes: list[Node], kept: Collection[Buffer]) -> None:
+    With `only`, the other buffers are left to another arena.
+    """
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        kept: Collection[Buffer],
+        only: Collection[Buffer] | None = None,
+    ) -> None:
         self._starts: dict[Buffer, int] = {}
         self._size = 0
         self._free: dict[int, list[int]] = defaultdict(list)
@@ -25,7 +33,9 @@ class Arena:
 
         uses = [
             dict.fromkeys(
-                v.buffer for v in node.reads() + node.writes() if not v.buffer.is_external
+                v.buffer
+                for v in node.reads() + node.writes()
+                if not v.buffer.is_external and (only is None or v.buffer in only)
             )
             for node in nodes
         ]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 from keelrl._capture._expressions import Expression, in_order, map_views
-from keelrl._capture._trace import Call, Draw, View
+from keelrl._capture._trace import Buffer, Call, Draw, View
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +89,35 @@ class Check:
         return []
 
 
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """Runs `body`, which is written for the first tile of a batch's rows, on each of `count`.
+
+    Attributes:
+        private: The buffers that only `body` uses. Each thread has its own, for one tile.
+        shifts, thread_shifts: The bytes by which other buffers' views move from one tile to the
+            next, and from one thread to the next.
+    """
+
+    body: list[Loop | Product]
+    count: int
+    threads: int
+    private: set[Buffer]
+    shifts: dict[Buffer, int]
+    thread_shifts: dict[Buffer, int]
+
+    def reads(self) -> list[View]:
+        return self._shared(view for node in self.body for view in node.reads())
+
+    def writes(self) -> list[View]:
+        return self._shared(view for node in self.body for view in node.writes())
+
+    def _shared(self, views: Iterable[View]) -> list[View]:
+        return [reach(view, index=True) for view in views if view.buffer not in self.private]
+
+
 # A `Call` here is one that is handed to torch.
-Node: TypeAlias = Loop | Product | Check | Call | Draw
+Node: TypeAlias = Loop | Product | Check | Tiles | Call | Draw
 
 
 def reach(view: View, index: object) -> View:

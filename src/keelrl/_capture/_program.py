@@ -14,7 +14,8 @@ from keelrl._capture._instructions import instructions, shares
 from keelrl._capture._kernels import FailIf
 from keelrl._capture._lowering import lower
 from keelrl._capture._memory import Arena
-from keelrl._capture._nodes import Check, Node
+from keelrl._capture._nodes import Check, Node, Tiles
+from keelrl._capture._tiling import rows_to_tile, tiled
 from keelrl._capture._trace import Call, Draw, Trace, View, copy_into
 from keelrl._random import compiled as compiled_draws
 from keelrl.kernels import BoundCall
@@ -32,14 +33,19 @@ class Program:
 
     def __init__(self, trace: Trace, threads: int) -> None:
         kept = dict.fromkeys(view.buffer for view in trace.inputs + trace.outputs)
-        nodes = optimize(lower(trace, threads), kept)
+        rows = rows_to_tile(trace)
+        nodes = optimize(lower(trace, threads, rows), kept)
+        if rows:
+            nodes = tiled(nodes, rows, kept, threads)
+        self._tile_arenas: list[Arena] = []
         self._arena, self._threads = Arena(nodes, kept), threads
         self.inputs = [self._arena.tensor(view) for view in trace.inputs]
         self.outputs = [self._arena.tensor(view) for view in trace.outputs]
         self.left_to_torch = [str(node.operator) for node in nodes if isinstance(node, Call)]
 
         self._stretches: list[Callable[[], None]] = []
-        keep = self._arena, {view.buffer for node in nodes for view in node.reads() + node.writes()}
+        buffers = {view.buffer for node in nodes for view in node.reads() + node.writes()}
+        keep = self._arena, self._tile_arenas, buffers
         block = None if nodes else Block([])
         for is_torchs, stretch in groupby(nodes, lambda node: isinstance(node, Call)):
             if is_torchs:
@@ -65,10 +71,37 @@ class Program:
         elif isinstance(node, Check):
             fail = partial(_raise_as_torch, node, self._arena)
             yield Instruction(FailIf(), [address(node.flag), id(fail)], fail)
+        elif isinstance(node, Tiles):
+            by_thread = [list(self._tiles_of(node, thread)) for thread in range(node.threads)]
+            yield from by_thread[0] if node.threads == 1 else [Parallel(by_thread)]
         elif self._threads > 1 and len(parts := shares(node, self._threads)) > 1:
             yield Parallel([instructions(part, address) for part in parts])
         else:
             yield from instructions(node, address)
+
+    def _tiles_of(self, tiles: Tiles, thread: int) -> Iterator[Instruction]:
+        self._tile_arenas.append(arena := Arena(tiles.body, (), only=tiles.private))
+
+        def address(tile: int, view: View) -> int:
+            if view.buffer in tiles.private:
+                return arena.address(view)
+            shift = tile * tiles.shifts.get(view.buffer, 0)
+            return (
+                self._arena.address(view) + shift + thread * tiles.thread_shifts.get(view.buffer, 0)
+            )
+
+        # Only addresses differ between tiles, and by the same amount each time.
+        first, second = (
+            [each for node in tiles.body for each in instructions(node, partial(address, tile))]
+            for tile in (0, 1)
+        )
+        start, end = (tiles.count * n // tiles.threads for n in (thread, thread + 1))
+        for tile in range(start, end):
+            for one, next_one in zip(first, second, strict=True):
+                pairs = zip(one.words, next_one.words, strict=True)
+                yield Instruction(
+                    one.kernel, [word + tile * (later - word) for word, later in pairs]
+                )
 
     def _through_torch(self, node: Any) -> Callable[[], None]:
         places = {number: self._arena.tensor(view) for number, view in node.made.items()}

@@ -11,7 +11,8 @@ from keelrl._support import unknown_name
 from keelrl.nn._precision import without_autocast
 from keelrl.nn._renorm import BatchRenorm
 
-_FUNCTIONS: dict[str, Any] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+# ELU is in place, so that its gradient comes from its result and needs no second exponential.
+_FUNCTIONS: dict[str, Any] = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu_}
 ACTIVATIONS = tuple(_FUNCTIONS)
 NORMS = ("layer", "batch_renorm")
 

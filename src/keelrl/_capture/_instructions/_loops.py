@@ -3,8 +3,14 @@
 import math
 
 from keelrl._capture._blocks import Instruction
-from keelrl._capture._expressions import in_order
-from keelrl._capture._instructions._steps import LANES, Addresses, Steps, access, effort
+from keelrl._capture._instructions._steps import (
+    LANES,
+    Addresses,
+    Steps,
+    access,
+    effort,
+    varies_along,
+)
 from keelrl._capture._kernels import (
     LoopKernel,
 )
@@ -61,12 +67,10 @@ def _vectors(loop: Loop, steps: Steps) -> tuple[int, int]:
     """The axis along which vectors take the fewest instructions, and their lanes."""
     out, last = loop.outs[0], len(loop.shape) - 1
     if loop.index is not None:  # two lanes must never write to one place
-        moves = any(e.view.strides[last] for e in in_order([loop.index]) if e.view is not None)
-        return last, 1 if moves or not out.strides[last] else LANES
-
-    arithmetic = effort(loop)
+        return last, 1 if varies_along(loop.index, last) or not out.strides[last] else LANES
 
     def cost(axis: int) -> float:
+        arithmetic = effort(loop, axis)
         moves = [access(view, axis) for view in steps.views]
         memory = sum(
             3 * LANES if m == "strided" else 2 * m for m in moves if m not in ("repeated", "fixed")

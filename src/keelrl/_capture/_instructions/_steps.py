@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from keelrl._capture._expressions import Expression
+from keelrl._capture._expressions import Expression, in_order
 from keelrl._capture._kernels import (
     LONGEST_KNOWN_STRIDE,
     POLYNOMIALS,
@@ -60,12 +60,23 @@ def access(view: View, axis: int) -> Access:
     return stride or "repeated"
 
 
-def effort(loop: Loop) -> int:
-    """Roughly the instructions for each vector. A lookup takes its elements one by one."""
+def effort(loop: Loop, axis: int | None = None) -> int:
+    """Roughly the instructions for each vector.
+
+    A lookup takes its elements one by one, unless its index is the same all along `axis`.
+    """
+
+    def is_scattered(e: Expression) -> bool:
+        return bool(e.view and e.inputs) and (axis is None or varies_along(e.inputs[0], axis))
+
     return sum(
-        20 if e.primitive in POLYNOMIALS else 3 * LANES if e.view and e.inputs else 1
+        20 if e.primitive in POLYNOMIALS else 3 * LANES if is_scattered(e) else 1
         for e in loop.expressions
     )
+
+
+def varies_along(expression: Expression, axis: int) -> bool:
+    return any(e.view.strides[axis] for e in in_order([expression]) if e.view is not None)
 
 
 @cache

@@ -49,6 +49,8 @@ def product(lowering: Lowering, out: View, left: View, right: View, start: View 
         start = start and start.unsqueeze(0)
     (batch, rows, columns), depth = out.shape, left.shape[2]
     is_large, has_few_rows = depth * columns > _LARGEST_RIGHT, _has_few_rows(left, right)
+    if depth == lowering.tiled_rows:  # a weight's gradient, which is summed a tile at a time
+        is_large &= rows * columns > _LARGEST_RIGHT
     if out.dtype != torch.float32 or (is_large and not has_few_rows) or batch > _MOST_BATCHES:
         raise UnsupportedError
     if any(view is not None and view.overlaps(out) for view in (left, right, start)):
