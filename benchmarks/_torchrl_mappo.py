@@ -3,24 +3,34 @@
 import time
 
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl import collectors
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
-from torchrl.envs import PettingZooWrapper, SerialEnv
-from torchrl.modules import MultiAgentMLP, ProbabilisticActor
+from torchrl.envs import PettingZooWrapper, SerialEnv, VmasEnv
+from torchrl.modules import MultiAgentMLP, ProbabilisticActor, TanhNormal
 from torchrl.objectives import ClipPPOLoss, ValueEstimators
-
-GROUP = "agent"
 
 
 def train(make_game, settings, seed):
     """The seconds that it took, and a function from one agent's observations to its actions."""
-    torch.manual_seed(seed)
     env = SerialEnv(
         settings["num_envs"], lambda: PettingZooWrapper(make_game(), categorical_actions=True)
     )
+    return _train(env, "agent", settings, seed)
+
+
+def train_in_vmas(scenario, settings, seed):
+    """The same with continuous actions from -1 to 1."""
+    env = VmasEnv(scenario, num_envs=settings["num_envs"], max_steps=100)
+    return _train(env, "agents", settings, seed)
+
+
+def _train(env, group, settings, seed):
+    torch.manual_seed(seed)
     env.set_seed(seed)
-    agents, inputs = env.observation_spec[GROUP, "observation"].shape[-2:]
+    agents, inputs = env.observation_spec[group, "observation"].shape[-2:]
+    actions = env.full_action_spec[group, "action"]
+    is_continuous = actions.dtype.is_floating_point
 
     def network(outputs, name, *, centralised):
         mlp = MultiAgentMLP(
@@ -32,14 +42,21 @@ def train(make_game, settings, seed):
             num_cells=list(settings["hidden"]),
             activation_class=torch.nn.Tanh,
         )
-        return TensorDictModule(mlp, in_keys=[(GROUP, "observation")], out_keys=[(GROUP, name)])
+        return TensorDictModule(mlp, in_keys=[(group, "observation")], out_keys=[(group, name)])
 
-    logits = network(env.full_action_spec[GROUP, "action"].n, "logits", centralised=False)
+    if is_continuous:
+        outputs = network(2 * actions.shape[-1], "outputs", centralised=False)
+        layers = torch.nn.Sequential(outputs.module, NormalParamExtractor())
+        names, distribution = [(group, "loc"), (group, "scale")], TanhNormal
+        module = TensorDictModule(layers, in_keys=outputs.in_keys, out_keys=names)
+    else:
+        module = outputs = network(actions.n, "logits", centralised=False)
+        names, distribution = [(group, "logits")], torch.distributions.Categorical
     actor = ProbabilisticActor(
-        logits,
-        in_keys=[(GROUP, "logits")],
-        out_keys=[(GROUP, "action")],
-        distribution_class=torch.distributions.Categorical,
+        module,
+        in_keys=names,
+        out_keys=[(group, "action")],
+        distribution_class=distribution,
         return_log_prob=True,
     )
     loss = ClipPPOLoss(
@@ -47,11 +64,11 @@ def train(make_game, settings, seed):
         network(1, "state_value", centralised=True),
         clip_epsilon=settings["clip_range"],
         entropy_coeff=settings["entropy_coef"],
-        normalize_advantage=True,
+        normalize_advantage=settings.get("normalize_advantage", True),
         normalize_advantage_exclude_dims=(-2,),
     )
     keys = "reward", "action", "done", "terminated"
-    loss.set_keys(value=(GROUP, "state_value"), **{key: (GROUP, key) for key in keys})
+    loss.set_keys(value=(group, "state_value"), **{key: (group, key) for key in keys})
     loss.make_value_estimator(
         ValueEstimators.GAE, gamma=settings["gamma"], lmbda=settings["gae_lambda"]
     )
@@ -71,6 +88,10 @@ def train(make_game, settings, seed):
         if settings["anneal"]:
             left = 1 - number * frames / settings["steps"]
             optimizer.param_groups[0]["lr"] = left * settings["learning_rate"]
+        after = rollout["next"]
+        for flag in ("done", "terminated"):  # which VMAS has only once for all agents
+            if (group, flag) not in after.keys(True):
+                after[group, flag] = after[flag][..., None].expand_as(after[group, "reward"])
         with torch.no_grad():
             loss.value_estimator(
                 rollout,
@@ -89,6 +110,7 @@ def train(make_game, settings, seed):
     collector.shutdown()
 
     def act(obs):
-        return logits.module(torch.from_numpy(obs)[:, None].expand(-1, agents, -1))[:, 0].argmax(-1)
+        own = outputs.module(torch.from_numpy(obs)[:, None].expand(-1, agents, -1))[:, 0]
+        return own.chunk(2, -1)[0].tanh() if is_continuous else own.argmax(-1)
 
     return seconds, act

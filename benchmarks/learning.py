@@ -29,7 +29,7 @@ TARGETS = {
 }
 # long_runs.py, memory.py, masks.py, agents.py and hindsight.py score these.
 ELSEWHERE = "atari", "mujoco", "CartPoleNoVel", "PendulumNoVel", "popgym", "Taxi"
-ELSEWHERE += "connect_four", "FetchReach"
+ELSEWHERE += "connect_four", "FetchReach", "many_envs"
 ONLINE = sorted({algorithm for algorithm, _ in TARGETS})  # offline_learning.py has the rest
 
 

@@ -199,7 +199,8 @@ def _lacking_here():
         delegate = re.search(r"structured_delegate: (\S+)", entry)
         return lacks(by_name[delegate[1]]) if delegate else "dispatch:" in entry
 
-    return {name for name, entry in by_name.items() if lacks(entry)}
+    # torch 2.0 gives MPS these in C++, and not in the table.
+    return {name for name, entry in by_name.items() if lacks(entry) and "bitwise" not in name}
 
 
 def _tensors_in(values):

@@ -162,6 +162,6 @@ def test_it_learns(name, env, settings, least, tmp_path):
     ("name", "env", "least"), [("ppo", "CartPole-v1", 475), ("sac", "Pendulum-v1", -200)]
 )
 def test_the_presets_for_many_environments_solve_gymnasiums_own_task(name, env, least, tmp_path):
-    options = {"steps": 400_000, "batch_size": 256} if name == "sac" else {}
+    options = {"hidden": [64, 64], "batch_size": 256} if name == "sac" else {}
     run = keelrl.train(name, env, backend="torch", num_envs=256, out=tmp_path, threads=1, **options)
     assert keelrl.evaluate(run, episodes=32).mean_return >= least

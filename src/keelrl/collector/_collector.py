@@ -111,6 +111,7 @@ class Collector(RolloutSource):
             self._uniform = UniformActions(policy, device)
             self._ended = EndedEpisodes(self._open_returns, capture)
             self._watch = ValueWatch(policy, device, capture, "Environment {}".format)
+            env._settle()  # which tells it to put off its own warnings from now on
 
     def __repr__(self) -> str:
         mean = "None" if self.mean_return is None else score_text(self.mean_return)

@@ -89,6 +89,7 @@ class AgentCollector(MoveSource):
         self._open_returns = to_device(np.zeros(shape), env.device)
         if env.device is not None:
             self._ended = EndedEpisodes(self._open_returns, options["capture"])
+            env._settle()  # which tells it to put off its own warnings from now on
         self._has_warned = False
         self._start_games(seed)
 
