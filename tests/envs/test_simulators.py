@@ -98,6 +98,38 @@ def test_without_a_final_observation_the_one_before_is_valued_with_one_warning(m
     env.close()
 
 
+class WithSharedEntry(TensorCounters):
+    """Both observations hold one tensor, which is a constant or else the counter itself."""
+
+    number = TensorCounters.single_observation_space
+    single_observation_space = gym.spaces.Dict(policy=number, shared=number)
+
+    def __init__(self, is_constant):
+        super().__init__(keep=lambda count: self.seen(count.clone()))
+        self.shared = torch.full((2, 1), 9.0) if is_constant else self.count
+
+    def seen(self, count):
+        return {"policy": count, "shared": self.shared}
+
+    def reset(self, **options):
+        return self.seen(super().reset(**options)[0]), {}
+
+    def step(self, actions):
+        count, *rest = super().step(actions)
+        return self.seen(count), *rest
+
+
+def test_a_constant_need_not_be_copied_into_the_final_observation():
+    final = play(make_env(WithSharedEntry(is_constant=True)), 3)[-1].final_obs
+    assert (final["policy"][0], final["shared"][0]) == (3, 9)
+
+
+def test_only_the_overwritten_entry_is_taken_from_the_observation_before():
+    with pytest.warns(EnvWarning, match="overwrites the last observation"):
+        final = play(make_env(WithSharedEntry(is_constant=False)), 3)[-1].final_obs
+    assert (final["policy"][0], final["shared"][0]) == (3, 2)
+
+
 @pytest.mark.parametrize("finish", ["_settle", "reset", "close"])
 def test_after_a_collector_has_taken_over_the_warning_waits(finish):
     env = make_env(IsaacCounter(has_final_obs=False))

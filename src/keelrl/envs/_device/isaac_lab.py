@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keelrl import tree
 from keelrl.envs._adapter import attribute_of, specs_of, unwrapped
-from keelrl.envs._device.same_step import SameStepEnv, addresses
+from keelrl.envs._device.same_step import OVERWRITES, SameStepEnv, addresses
 from keelrl.envs._device.spaces import fits, observed_spec, without_batch_axis
 from keelrl.envs._infos import entry_of
 from keelrl.envs._simulators import plain
@@ -58,8 +58,8 @@ class IsaacLabEnv(SameStepEnv):
     def _fault_of(self, final: Any, shown: Tree) -> str | None:
         if self._bare and final is not None:
             bare_obs, bare_final = self._bare
-            if bare_obs & bare_final:
-                return "overwrites the last observation as it resets"
+            if (bare_obs & bare_final) - (addresses(shown) & addresses(final)):
+                return OVERWRITES  # and a wrapper hides in which part
             if addresses(shown) != bare_obs and addresses(final) == bare_final:
                 return "a wrapper changes the observations but not extras['final_obs']"
         return super()._fault_of(final, shown)

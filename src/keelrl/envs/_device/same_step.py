@@ -19,6 +19,8 @@ from keelrl.records import Step
 from keelrl.specs import MASK
 from keelrl.tree import Tree
 
+OVERWRITES = "overwrites the last observation as it resets"
+
 
 class SameStepEnv(SimulatorEnv):
     """As it stands, this steps a batch with Gymnasium's interface."""
@@ -65,8 +67,7 @@ class SameStepEnv(SimulatorEnv):
         if problem := self._fault_of(final, shown):
             self._note_lost_final_obs(valued, problem, self._final_obs_remedy)
             return self._before
-        self._warns_at_once = False
-        final = self._own(tree.map_leaves(self._tensor, plain(final)))
+        final = self._unless_overwritten(tree.map_leaves(self._tensor, plain(final)), shown, valued)
         if found is None:
             return final
         found = self._column("the mask of final_obs", found, torch.bool)
@@ -75,11 +76,23 @@ class SameStepEnv(SimulatorEnv):
         return where(found, final, self._before)
 
     def _fault_of(self, final: Any, shown: Tree) -> str | None:
-        if final is None:
-            return "gives no last observation"
-        if addresses(final) & addresses(shown):
-            return "overwrites the last observation as it resets"
-        return None
+        return "gives no last observation" if final is None else None
+
+    def _unless_overwritten(self, final: Tree, shown: Tree, valued: Tensor) -> Tree:
+        """A tensor that the new observation shares has been through the reset.
+
+        The one from before replaces it, which loses nothing if it is a constant.
+        """
+        shared = addresses(shown)
+
+        def intact(own: Tensor, given: Tensor, before: Tensor) -> Tensor:
+            if given.data_ptr() not in shared:
+                return own
+            changed = (own != before).reshape(self.num_envs, -1).any(1)
+            self._note_lost_final_obs(valued & changed, OVERWRITES, self._final_obs_remedy)
+            return before
+
+        return tree.map_leaves(intact, self._own(final), final, self._before)
 
     def _stacked(self, rows: Any) -> Tree:
         """A batch from Gymnasium's form, which has an observation or None for each environment."""
