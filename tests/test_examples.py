@@ -26,6 +26,7 @@ SLOW = {
     "docs/fine-tuning.md",
     "docs/hyperparameters.md",
     "docs/migrating.md",
+    "docs/simulators.md",
     "docs/tutorial.md",
 }
 WITH_LONG_COMMANDS = {"README.md", "docs/workers.md", "docs/algorithms.md"}
@@ -54,6 +55,12 @@ def test_an_example_learns(name, least):
     """Random play scores about 22 in the first three, and -15 in the last."""
     output = output_of(ROOT / "examples" / name)
     assert float(output.removeprefix("Mean return:")) > least
+
+
+@pytest.mark.slow
+def test_the_quadrotor_learns_to_hover(tmp_path):
+    output = output_of(ROOT / "examples" / "quadrotor.py", cwd=tmp_path, OMP_NUM_THREADS=1)
+    assert float(re.search(r"Hovering within 10 cm: ([\d.]+)%", output)[1]) > 90
 
 
 @pytest.mark.parametrize("page", [pytest.param(p, marks=slow_if(p in SLOW)) for p in WITH_CODE])

@@ -35,6 +35,17 @@ def to_device(array: Any, device: Any) -> Any:
     return sys.modules["torch"].from_numpy(np.array(array, order="C")).to(device)
 
 
+def usable_device(device: Any) -> Any:
+    """As a `torch.device` with its index."""
+    try:
+        return sys.modules["torch"].empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(
+            f"torch cannot use device={device!r}: {str(error).splitlines()[0].rstrip('.')}. "
+            'Give one that this machine has, such as "cpu".'
+        ) from error
+
+
 def saved(array: Any) -> Any:
     """A copy on the host, for a checkpoint."""
     return to_numpy(array).copy()

@@ -1,15 +1,14 @@
 """Several learners in real processes, on gloo over the loopback interface."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT, environment, python
+from learners.launching import LOCAL, free_port, torchrun
+from processes import environment, python
 
 import keelrl
 from keelrl.training._config_file import read_toml
@@ -20,20 +19,6 @@ pytestmark = [
 ]
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
-PATH = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-LOCAL = {"PYTHONPATH": PATH} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(count, *arguments):
-    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={count}", *address
-    return python(*launcher, *arguments, **LOCAL)
 
 
 def findings(folder, count, *names):

@@ -137,3 +137,19 @@ def test_a_policy_acts_on_the_tensors_of_any_device(tmp_path):
             on_device = run.policy(obs)
         assert on_device.device == obs.device
         np.testing.assert_array_equal(run.policy.act(obs), on_device.cpu())
+
+
+@pytest.mark.parametrize(("env", "backend"), [("CartPole-v1", "torch"), (IsaacReach, "auto")])
+def test_a_simulator_is_refused_before_ray_starts(env, backend, tmp_path, monkeypatch):
+    monkeypatch.delattr("keelrl.training._collecting.connected")
+    with pytest.raises(ValueError, match="Leave workers and Ray out"):
+        keelrl.train("ppo", env, backend=backend, ray="local", out=tmp_path)
+
+
+def test_a_recording_of_stacked_frames_holds_single_ones_with_the_critics_entries(tmp_path):
+    pytest.importorskip("h5py")
+    env = partial(IsaacReach, 2)
+    run = keelrl.train("ppo", env, out=tmp_path / "run", steps=1, frame_stack=2, **QUICK)
+    keelrl.training.record(run.policy, tmp_path / "reach-v0", env, episodes=1)
+    obs = keelrl.datasets.load_dataset(tmp_path / "reach-v0").sample(1).obs
+    assert {key: part.shape for key, part in obs.items()} == {"critic": (1, 3), "policy": (1, 2)}

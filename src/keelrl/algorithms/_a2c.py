@@ -18,7 +18,7 @@ class A2CConfig(OnPolicyConfig):
     learning_rate: float = 7e-4
     optimizer: str = "rmsprop"
     normalize_advantage: bool = False
-    adaptive_kl: float | None = fixed(None)
+    adaptive_kl: float = fixed(0.0)
     gae_lambda: float = setting(1.0, "GAE's lambda; 1 gives n-step returns", at_least=0, at_most=1)
 
 

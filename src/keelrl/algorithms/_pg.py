@@ -16,7 +16,7 @@ class PGConfig(OnPolicyConfig):
 
     rollout_steps: int = 256
     learning_rate: float = 3e-3
-    adaptive_kl: float | None = fixed(None)
+    adaptive_kl: float = fixed(0.0)
 
 
 class PG(OnPolicyAlgorithm):

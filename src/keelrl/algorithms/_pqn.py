@@ -22,7 +22,7 @@ class PQNConfig(OnPolicyConfig):
     entropy_coef: float = fixed(0.0)
     value_coef: float = fixed(1.0)
     normalize_advantage: bool = fixed(False)
-    adaptive_kl: float | None = fixed(None)
+    adaptive_kl: float = fixed(0.0)
     central_critic: bool = fixed(False)
     log_std: float = fixed(0.0)
     epochs: int = setting(4, "passes over each rollout", at_least=1)

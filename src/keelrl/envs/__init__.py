@@ -11,6 +11,7 @@ from keelrl.envs._legal import LegalActions
 from keelrl.envs._make import make_env
 from keelrl.envs._on_host import on_host
 from keelrl.envs._pickling import answer_call, dumps, pack_call
+from keelrl.envs._simulators import NOT_IN_WORKERS
 from keelrl.envs._source import BACKENDS, EnvSource
 from keelrl.envs._statistics import (
     frozen_statistics,

@@ -85,7 +85,8 @@ def build_batch(
             env = SingleEnv(envs[0]) if is_single else SerialEnv(envs, info_keys)
         if backend == "torch" and env.device is None:
             raise ValueError(
-                f"There is no torch version of {first}. Use backend 'auto', give a simulator that "
+                f"There is no torch version of {getattr(source, 'env_id', first)}. "
+                "Use backend 'auto', give a simulator that "
                 f"gives tensors, or choose from: {', '.join(IN_TORCH)}."
             )
         if env.agents is None or env.device is not None:

@@ -178,9 +178,7 @@ class EnvSource:
 
         count = num_envs or default_num_envs
         options: dict[str, Any] = {"backend": backend, "info_keys": tuple(info_keys)}
-        if workers and backend == "torch":
-            raise ValueError("backend 'torch' steps all environments at once. Leave workers out.")
-        if workers and self._is_simulator:
+        if workers and (self._is_simulator or backend == "torch"):
             raise ValueError(NOT_IN_WORKERS)
         if workers > count:
             raise ValueError(
@@ -260,7 +258,7 @@ class EnvSource:
 
     def pack(self, backend: str) -> bytes:
         """For `unpack` in another process. An id is resolved here, and a file is run there."""
-        if self._is_simulator:
+        if self._is_simulator or backend == "torch":
             raise ValueError(NOT_IN_WORKERS)
         if self.is_live:
             raise ValueError(

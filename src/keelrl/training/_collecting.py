@@ -12,7 +12,7 @@ from keelrl._support import capability
 from keelrl.algorithms import OffPolicyConfig
 from keelrl.collector import LIVES, AgentCollector, Collector
 from keelrl.distributed import ActorPool, RayAgentCollector, RayCollector, connected
-from keelrl.envs import Env, EnvSource, on_host, read_statistics, restore_statistics
+from keelrl.envs import NOT_IN_WORKERS, Env, EnvSource, on_host, read_statistics, restore_statistics
 from keelrl.nn import Learners
 from keelrl.specs import Spec
 from keelrl.training._plan import Plan
@@ -128,6 +128,8 @@ def environments(
         raise ValueError("worker_timeout and restart_workers need workers, in Ray's actors too.")
     packed = source.pack(run.backend)
     with source.open(1, backend=run.backend, **stacking) as env:  # faults show before Ray starts
+        if env.device is not None:
+            raise ValueError(NOT_IN_WORKERS)
         env_options["frame_stack"] = _frames_stacked(env)
         remote = RemoteEnv(env.obs_spec, env.action_spec, run.num_envs, env.agents)
         collector_options = _collector_options(plan, env)

@@ -227,11 +227,11 @@ class _Parts:
             if "td_error" not in results:
                 return None
             errors = results["td_error"].numpy()
-            parts += bind_update_priorities(self._buffer, batch.id, errors, _diverged)
+            parts += bind_update_priorities(self._buffer, batch.id, errors, refuse_td_error)
         return sequence(parts)  # type: ignore[arg-type]
 
 
-def _diverged() -> NoReturn:
+def refuse_td_error() -> NoReturn:
     raise DivergedError(
         "Training diverged: a TD error is not finite. "
         "Lower learning_rate, or normalize the observations and rewards."

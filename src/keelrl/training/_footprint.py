@@ -18,7 +18,7 @@ from keelrl import tree
 from keelrl._support import capability, gigabytes, memory_limit
 from keelrl.algorithms import BatchConfig, CQLConfig, OffPolicyConfig, OnPolicyConfig, TQCConfig
 from keelrl.envs import EnvSource
-from keelrl.nn import ALONE, Network, is_image
+from keelrl.nn import ALONE, Network, active_learners, is_image
 from keelrl.specs import Box, MultiBinary, Spec, leaf_specs, nbytes_of
 from keelrl.training._collecting import Environments
 from keelrl.training._plan import Plan
@@ -65,7 +65,7 @@ def require_room(
 ) -> None:
     """Raise a MemoryError, which names the setting to lower, if the whole run cannot fit."""
     specs = envs.obs_spec, envs.action_spec
-    of_data = *_of_rollouts(plan, *specs, envs.num_envs), *_of_replay(plan, *specs)
+    of_data = *_of_rollouts(plan, *specs, envs.num_envs), *_of_replay(plan, envs)
     needs = [
         *_of_workers(plan),
         *(replace(need, is_on_device=True) if envs.env.device else need for need in of_data),
@@ -116,10 +116,12 @@ def _of_rollouts(plan: Plan, obs: Spec, action: Spec, num_envs: int) -> Iterator
         yield _Need(size, purpose, "rollout_steps or num_envs", is_on_device=True)
 
 
-def _of_replay(plan: Plan, obs: Spec, action: Spec) -> Iterator[_Need]:
-    config = plan.config
+def _of_replay(plan: Plan, envs: Environments) -> Iterator[_Need]:
+    config, obs, action = plan.config, envs.obs_spec, envs.action_spec
     if isinstance(config, OffPolicyConfig) and config.mmap_dir is None:
-        rows = min(config.buffer_size, plan.run.steps)
+        # Tensors take all their memory at once, and arrays as it is first written.
+        rows = config.buffer_size if envs.env.device else min(config.buffer_size, plan.run.steps)
+        rows = active_learners.get().share(rows)
         size = rows * (nbytes_of(obs) // config.frame_stack + nbytes_of(action))
         remedy = "buffer_size, or keep the buffer in a file by setting mmap_dir"
         yield _Need(size, f"{rows:,} rows of replay", remedy)

@@ -17,7 +17,7 @@ from keelrl.collector import RolloutSource
 from keelrl.datasets import Dataset
 from keelrl.nn import ALONE, Policy, require_fit
 from keelrl.replay import Prioritized, ReplayBuffer, all_transitions
-from keelrl.training._compiled_loop import CompiledLoop
+from keelrl.training._compiled_loop import CompiledLoop, refuse_td_error
 from keelrl.training._reports import Reports
 from keelrl.training._stored_outliers import replace_outliers
 
@@ -126,7 +126,7 @@ def learn_from_replay(
                 problem = 'prioritized needs learn to return "td_error", one for each row.'
                 raise ValueError(located(algorithm._updater.author_of(algorithm.learn), problem))
             if buffer.device is None and not td_error.isfinite().all():
-                algorithm._updater.report(results)  # to call it divergence, not a bad priority
+                refuse_td_error()  # as divergence, and not as a bad priority
             buffer.update_priorities(batch.id, td_error)
     return results
 

@@ -30,6 +30,8 @@ def preset_for_many(algorithm: Any, num_envs: int) -> dict[str, Any]:
     if num_envs < MANY_ENVS or not (tuned := preset(algorithm, "many_envs")):
         return {}
     growth = num_envs / tuned.pop("num_envs")
+    if not AlgorithmSource.of(algorithm).is_built_in:  # whose loss or optimizer may not allow it
+        tuned.pop("adaptive_kl", None)
     if "updates_per_step" in tuned:
         tuned["updates_per_step"] /= growth
     return tuned | {name: round(tuned[name] * growth) for name in tuned.keys() & _GROW_WITH_ENVS}

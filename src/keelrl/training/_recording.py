@@ -14,7 +14,7 @@ from keelrl import tree
 from keelrl.datasets import Episode, statistics_metadata, write_minari
 from keelrl.envs import Env, EnvSource
 from keelrl.nn import Network, Policy
-from keelrl.specs import nbytes_of
+from keelrl.specs import frame_spec, nbytes_of
 from keelrl.training._agents.groups import folder_name
 from keelrl.training._episodes import Episodes, PlayedEpisode
 from keelrl.training._evaluation import Evaluation, player_and_env
@@ -78,8 +78,8 @@ def record(
     ) as batch:
         folder = Path(path).expanduser()
         if batch.agents is None:
-            shown = batch._inner if is_stacked and batch._inner else batch
-            write_minari(folder, recorded(batch), shown.obs_spec, shown.action_spec, **metadata)
+            obs_spec = frame_spec(batch.obs_spec) if is_stacked else batch.obs_spec
+            write_minari(folder, recorded(batch), obs_spec, batch.action_spec, **metadata)
         for name, agents in player.groups.items():  # each plays the same games again
             own = folder if len(player.groups) == 1 else folder / folder_name(name)
             with player.at_home_in(batch):

@@ -28,8 +28,8 @@ class OnPolicyConfig(AlgorithmConfig):
     value_coef: float = setting(0.5, "the weight of the critic's loss", at_least=0)
     normalize_reward: bool = setting(True, "scale rewards so that returns are of size one")
     normalize_advantage: bool = setting(True, "standardize the advantages of each rollout")
-    adaptive_kl: float | None = setting(
-        None, "adapt the learning rate at each step, to keep approx_kl near this", above=0
+    adaptive_kl: float = setting(
+        0.0, "adapt the learning rate to keep approx_kl near this; 0 does not", at_least=0
     )
     central_critic: bool = setting(
         False, "with several agents, let the critic see env.state(), or all their observations"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
-from keelrl._arrays import is_tensor, to_device, to_numpy
+from keelrl._arrays import is_tensor, to_device, to_numpy, usable_device
 from keelrl.envs._base import Env
 from keelrl.records import Step
 from keelrl.specs import DiscreteLeaf, Leaf, Spec, leaf_specs
@@ -25,7 +25,7 @@ class TensorEnv(Env):
 
     def __init__(self, obs_spec: Spec, action_spec: Spec, num_envs: int, device: Any) -> None:
         super().__init__(obs_spec, action_spec, num_envs)
-        self.device = torch.empty(0, device=device).device  # with its index
+        self.device = usable_device(device)
         self._obs_forms = _forms(obs_spec, num_envs, self.device)
         self._action_forms = _forms(action_spec, num_envs, self.device)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keelrl._arrays import to_device
+from keelrl._arrays import to_device, usable_device
 from keelrl._capture import Captured, DeviceRng
 from keelrl.records import Batch
 from keelrl.replay._device.inputs import cast_to_device, moved
@@ -43,7 +43,7 @@ class DeviceCalls:
         rng: np.random.Generator,
         device: Any,
     ) -> None:
-        self.device = device = _usable(device)
+        self.device = device = usable_device(device)
         self.rng = DeviceRng(rng, device)
         self.cast = partial(cast_to_device, device=device)
         if device.type == "cpu":  # where running out ends the process, and raises nothing
@@ -121,14 +121,3 @@ class DeviceCalls:
 
     def _prioritize(self, ids: Tensor, errors: Tensor) -> None:
         self.picker.prioritize(self.storage.locate(ids), errors)
-
-
-def _usable(device: Any) -> torch.device:
-    """With its index."""
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise ValueError(
-            f"torch cannot use device={device!r}: {str(error).splitlines()[0]} "
-            'Give one such as "cpu" or "cuda", or None for NumPy arrays.'
-        ) from error
