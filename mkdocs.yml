@@ -26,7 +26,9 @@ nav:
       - training.md
       - fine-tuning.md
       - offline.md
+      - simulators.md
       - workers.md
+      - learners.md
       - atari-and-mujoco.md
       - export.md
       - libtorch.md
@@ -35,6 +37,7 @@ nav:
   - Reference:
       - algorithms.md
       - environments.md
+      - simulator-adapters.md
       - replay.md
       - capture.md
       - platforms.md
