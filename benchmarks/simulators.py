@@ -33,10 +33,10 @@ TUTORIAL = {
     "normalize_advantage": False,
 }
 LEARNER_WORKS = {
-    "PPO, 4,096 torch Pendulums": "ppo --backend torch --num-envs 4096 --steps 393216",
+    "PPO, 4,096 torch Pendulums": "ppo --backend torch --num-envs 4096 --steps 294912",
     "SAC, 4,096 torch Pendulums": "sac --backend torch --num-envs 4096 --steps 327680",
     "SAC, 2 compiled Pendulums, batch 256": (
-        "sac --num-envs 2 --steps 2500 --batch-size 256 --updates-per-step 1"
+        "sac --num-envs 2 --steps 2000 --batch-size 256 --updates-per-step 1"
     ),
 }
 
@@ -80,20 +80,25 @@ def vmas():
 
 
 def learners():
-    """Each learner has one thread. Steps, batches and updates are the same in both."""
+    """Each learner has one thread. Steps, batches and updates are the same in both.
+
+    The clock starts after the first updates, in which one learner may wait for another to compile.
+    """
 
     def seconds(count, work):
         launcher = "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"
         algorithm, *settings = work.split()
         with tempfile.TemporaryDirectory() as folder:
             command = "-m", "keelrl", "train", algorithm, "Pendulum-v1", *settings, "--out", folder
-            options = "--hidden", "256", "256", "--threads", "1", "--json"
+            options = "--hidden", "256", "256", "--threads", "1", "--log-every", "100"
             arguments = [sys.executable, *(launcher if count > 1 else ()), *command, *options]
-            done = subprocess.run(arguments, capture_output=True, encoding="utf-8", check=True)
-        return json.loads(done.stdout)["train_seconds"]
+            subprocess.run(arguments, capture_output=True, check=True)
+            text = Path(folder, "metrics.jsonl").read_text(encoding="utf-8")
+        first, *_, last = (line for line in map(json.loads, text.splitlines()) if line["updates"])
+        return last["train_seconds"] - first["train_seconds"]
 
     return [
-        verdict(name, median(seconds(1, work) / seconds(2, work) for _ in range(3)), 1.6)
+        verdict(name, median(seconds(1, work) / seconds(2, work) for _ in range(5)), 1.6)
         for name, work in LEARNER_WORKS.items()
     ]
 

@@ -9,6 +9,7 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from tensor_toys import Call, Team
 import keelrl
 from keelrl import Rollout, tree
 from keelrl.algorithms import OfflineAlgorithm
+from keelrl.distributed import joined_learners
 
 RANK, COUNT = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 SMALL_PPO = {"hidden": [8], "num_envs": 6, "rollout_steps": 8, "minibatch_size": 24, "epochs": 2}
@@ -171,6 +173,32 @@ def refusals(folder):
         "apart": outcome(out=folder / f"apart-{RANK}", seed=RANK),
         "taken": outcome(out=folder / "apart-0"),
     }
+
+
+def sums(folder):
+    """Whether each is right. The longest takes three pieces of shared memory."""
+    cases = (torch.float32, ()), (torch.int64, (2, 2)), (torch.float64, (600_001,))
+    found = {}
+    with joined_learners() as learners:
+        for dtype, shape in cases:
+            values = torch.arange(1, 1 + np.prod(shape), dtype=dtype).view(shape)
+            total = learners.sum_(values * (RANK + 1))
+            found[str(dtype)] = torch.equal(total, values * sum(range(COUNT + 1)))
+        found |= {"all": learners.gather(RANK), "first": learners.gather_on_first(RANK)}
+        return found | {"shares memory": learners._machine is not None}
+
+
+def sums_between_machines(folder):
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):
+        return sums(folder)
+
+
+def out_of_step(folder):
+    try:
+        with joined_learners() as learners:
+            learners.sum_(torch.zeros(5 if RANK == 1 else 4))
+    except keelrl.errors.WorkerError as error:
+        return str(error)
 
 
 def one_dies(folder):

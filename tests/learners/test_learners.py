@@ -1,6 +1,7 @@
-"""Several learners in real processes, on gloo over the loopback interface."""
+"""Several learners in real processes, which meet on the loopback interface."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,21 @@ def findings(folder, count, *names):
     assert done.returncode == 0, done.stderr
     texts = ((folder / f"rank-{n}.json").read_text(encoding="utf-8") for n in range(count))
     return list(map(json.loads, texts))
+
+
+def test_three_learners_add_up_alike_in_shared_memory_and_on_gloo(tmp_path):
+    can_share = sys.platform == "linux" and hasattr(os, "memfd_create")
+    names = "sums", "sums_between_machines", *["out_of_step"] * can_share
+    everyones = findings(tmp_path, 3, *names)
+    for rank, found in enumerate(everyones):
+        right = dict.fromkeys(("torch.float32", "torch.int64", "torch.float64"), True)
+        right |= {"all": [0, 1, 2], "first": [] if rank else [0, 1, 2]}
+        assert found["sums"] == right | {"shares memory": can_share}
+        assert found["sums_between_machines"] == right | {"shares memory": False}
+    if can_share:
+        first, *others = (found["out_of_step"] for found in everyones)
+        assert "4 numbers of torch.float32 while learner 1 adds up 5 numbers" in first
+        assert all("another learner has died or failed" in text for text in others)
 
 
 def test_two_learners_on_halves_of_a_batch_take_the_step_of_one_on_the_whole(tmp_path):
@@ -87,9 +103,13 @@ def test_each_has_its_own_environments_and_what_does_not_fit_is_refused(tmp_path
     assert "another learner has died or failed" in second["refusals"]["taken"]
 
 
-def test_a_learner_that_dies_ends_the_other_with_a_message_and_the_run_resumes(tmp_path):
+@pytest.mark.parametrize("on_each_machine", [1, 2])
+def test_a_learner_that_dies_ends_the_other_with_a_message_and_the_run_resumes(
+    tmp_path, on_each_machine
+):
     """Without torchrun, whose own signal would otherwise be what ends the other."""
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, **LOCAL}
+    group["LOCAL_WORLD_SIZE"] = on_each_machine
     command = [sys.executable, str(SCENARIOS), str(tmp_path), "one_dies"]
     dying = subprocess.Popen(command, env=environment(RANK=1, **group))
     try:

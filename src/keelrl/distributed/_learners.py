@@ -1,4 +1,4 @@
-"""Several learners on `torch.distributed`: gloo for the host's values, and NCCL for a GPU's."""
+"""Several learners on `torch.distributed`: NCCL for a GPU's values, and gloo for the host's."""
 
 import atexit
 import itertools
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from keelrl.distributed._one_machine import OneMachine, is_one_machine
 from keelrl.errors import WorkerError
 from keelrl.nn import ALONE, Learners
 
@@ -36,6 +37,7 @@ def joined_learners() -> Iterator[Learners]:
         return
     group = _Group()
     try:
+        group.connect()
         yield group
     finally:
         group.close()
@@ -49,20 +51,30 @@ class _Group(Learners):
         self._number = next(_numbers)
         self._by_backend: dict[str, Any] = {}
         self._hooks: list[Any] = []
+        self._machine: OneMachine | None = None
         _groups[self._number] = self
+
+    def connect(self) -> None:
+        if all(self.gather(is_one_machine(self.count))):
+            with self._explaining_loss():
+                self._machine = OneMachine(self.rank, self.count, self.gather)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.count
-        if self.count > 1:
-            with self._over("gloo") as group:
-                dist.all_gather_object(values, value, group)
+        with self._explaining_loss():
+            if self._machine:
+                return self._machine.gather(value)
+            if self.count > 1:
+                dist.all_gather_object(values, value, self._over("gloo"))
         return values
 
     def gather_on_first(self, value: T) -> list[T]:
         values: list[Any] = [] if self.rank else [value] * self.count
-        if self.count > 1:
-            with self._over("gloo") as group:
-                dist.gather_object(value, values or None, 0, group)
+        with self._explaining_loss():
+            if self._machine:
+                return self._machine.gather_on_first(value)
+            if self.count > 1:
+                dist.gather_object(value, values or None, 0, self._over("gloo"))
         return values
 
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -84,24 +96,36 @@ class _Group(Learners):
         self.rank, self.count = 0, 1
         for hook in self._hooks:
             hook.remove()
+        if self._machine:
+            self._machine.close()
+            self._machine = None
         while self._by_backend:
             dist.destroy_process_group(self._by_backend.popitem()[1])
 
     def all_reduce(self, tensor: Tensor) -> None:
         own = tensor if tensor.is_cuda else tensor.cpu()  # gloo knows no other device
-        with self._over("nccl" if tensor.is_cuda else "gloo") as group:
-            dist.all_reduce(own, group=group)
+        with self._explaining_loss():
+            if self._machine and not own.is_cuda:
+                self._machine.sum_(own.detach())
+            else:
+                dist.all_reduce(own, group=self._over("nccl" if own.is_cuda else "gloo"))
         if own is not tensor:
             tensor.copy_(own)
 
+    def _over(self, backend: str) -> Any:
+        if backend not in self._by_backend:
+            self._by_backend[backend] = dist.new_group(backend=backend)
+        return self._by_backend[backend]
+
     @contextmanager
-    def _over(self, backend: str) -> Iterator[Any]:
+    def _explaining_loss(self) -> Iterator[None]:
         try:
-            if backend not in self._by_backend:
-                self._by_backend[backend] = dist.new_group(backend=backend)
-            yield self._by_backend[backend]
-        except RuntimeError as error:
+            yield
+        except WorkerError:
+            raise
+        except (RuntimeError, OSError, EOFError) as error:
             cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+            cause = cause or "Connection closed by peer"
             raise WorkerError(
                 f"Learner {self.rank} of {self.count} stops, because another learner has died or "
                 f"failed ({cause}). The run's last checkpoint is kept: go on with 'keelrl resume', "

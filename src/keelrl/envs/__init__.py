@@ -23,5 +23,6 @@ from keelrl.envs._statistics import (
     state_of,
     write_stacks,
 )
+from keelrl.envs._workers.channel import Channel
 
 __all__ = ["Dynamics", "Env", "Random", "check_env", "make_env"]
