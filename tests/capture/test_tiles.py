@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from capture.programs import Program, assert_same, needs_replay
+from capture.programs import Program, assert_same, needs_replay, replayed
 from torch import nn
 from torch.nn import functional as F
 
@@ -42,6 +42,34 @@ def seeds(quick, slow):
 def test_a_random_program_is_right_in_tiles(seed, stages):
     torch.set_num_threads(1 + seed % 3)
     Program(seed, [1, 2, 5, 17, ROWS, ROWS, ROWS], length=4 + seed % 7).check(calls=2)
+
+
+def test_a_sum_over_the_rows_may_start_from_some_of_them(stages):
+    replayed(lambda x: torch.addmm((x + 1)[:16], x.T, x), torch.randn(ROWS, 16))
+    assert stages
+
+
+def test_an_index_into_a_window_reaches_the_rows_of_the_next_tile(stages):
+    def ahead(x, steps):
+        return torch.cat([x, x]).unfold(0, 3, 1)[:ROWS].gather(1, steps)
+
+    replayed(ahead, torch.randn(ROWS), torch.full([ROWS, 1], 2))
+    assert stages
+
+
+def test_an_index_out_of_range_leaves_the_effects_before_it_and_no_others(stages):
+    before, after = torch.zeros(2, ROWS)
+
+    @keelrl.capture
+    def look_up(table, index, count):
+        before.add_(1), count.add_(1)
+        after.add_(table[index])
+
+    table, count = torch.ones(ROWS), torch.zeros(ROWS)
+    look_up(table, torch.arange(ROWS), count)
+    with pytest.raises(IndexError):
+        look_up(table, torch.arange(ROWS) + 1, count)
+    assert (before[0], count[0], after[0], look_up.fallback) == (2, 2, 1, None)
 
 
 LOSSES = {

@@ -36,7 +36,7 @@ class Program:
         rows = rows_to_tile(trace)
         nodes = optimize(lower(trace, threads, rows), kept)
         if rows:
-            nodes = tiled(nodes, rows, kept, threads)
+            nodes = tiled(nodes, rows, trace, threads)
         self._tile_arenas: list[Arena] = []
         self._arena, self._threads = Arena(nodes, kept), threads
         self.inputs = [self._arena.tensor(view) for view in trace.inputs]
@@ -61,6 +61,9 @@ class Program:
             return
         for stretch in self._stretches * times:
             stretch()
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
 
     def _parts(self, node: Node) -> Iterator[Instruction | Parallel | BoundCall]:
         address = self._arena.address

@@ -6,7 +6,7 @@ weight's gradient, are finished after the stage.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,11 +31,11 @@ def rows_to_tile(trace: Trace) -> int | None:
     return rows if _FEWEST_IN_A_TILE // 2 <= _tile_size(rows, 4 * columns) <= rows // 2 else None
 
 
-def tiled(nodes: list[Node], rows: int, kept: Collection[Buffer], threads: int) -> list[Node]:
+def tiled(nodes: list[Node], rows: int, trace: Trace, threads: int) -> list[Node]:
     uses = Counter(buffer for node in nodes for buffer in _buffers(node.reads() + node.writes()))
-    uses.update(list(kept))
+    uses.update(_buffers(trace.inputs + trace.outputs))
     result: list[Node] = []
-    for segment in _between_checks(nodes):
+    for segment in _between_checks(nodes, _buffers(trace.inputs)):
         waiting = segment
         while waiting:
             stage = _Stage(rows)
@@ -98,6 +98,7 @@ class _Stage:
         self._members: list[Loop | Product] = []
         self._after: list[Node] = []
         self._accesses: dict[Buffer, list[_Access]] = defaultdict(list)
+        self._looked_up: set[Buffer] = set()
         self._within, self._later = _Touched(), _Touched()
 
     def offer(self, node: Node) -> None:
@@ -121,12 +122,9 @@ class _Stage:
         size = _tile_size(rows, max((buffer.nbytes // rows for buffer in written), default=4))
         count = rows // size
         own_uses = Counter(b for n in self._members for b in _buffers(n.reads() + n.writes()))
-        # An index from block to block has their distance worked in, which must then stay as it is.
-        looked_up = {buffer for node in self._members for buffer in _looked_up(node)}
-        fixed = {b for b in looked_up & written if b.nbytes > rows * self._accesses[b][0].row_bytes}
         private = {
             buffer: Buffer(buffer.nbytes // count)
-            for buffer in written - fixed
+            for buffer in written
             if own_uses[buffer] == uses[buffer] and not buffer.is_external
         }
         shifts = {b: size * each[0].row_bytes for b, each in self._accesses.items()}
@@ -170,8 +168,10 @@ class _Stage:
             return access.view
 
         _with_accesses(node, self._rows, note)
-        own = _buffers(node.writes())
+        own, looked_up = _buffers(node.writes()), self._looked_up | _looked_up(node)
         if is_sum:
+            if isinstance(node, Product) and node.start:  # which is added after the stage
+                is_held_back |= node.start.buffer in self._within.written
             is_held_back |= bool(own & _buffers(node.reads()))
             found = {buffer: each for buffer, each in found.items() if buffer not in own}
         for buffer, accesses in found.items():
@@ -179,7 +179,11 @@ class _Stage:
             is_held_back |= len({access.row_bytes for access in together}) > 1
             if buffer in own or buffer in self._within.written:
                 is_held_back |= not all(access.keeps_to_its_row() for access in together)
+                # With room for only one block, a lookup cannot leave its row.
+                has_blocks = buffer.nbytes > self._rows * accesses[0].row_bytes
+                is_held_back |= has_blocks and buffer in looked_up
         if not is_held_back:
+            self._looked_up = looked_up
             for buffer, accesses in found.items():
                 self._accesses[buffer] += accesses
         return not is_held_back
@@ -236,8 +240,8 @@ def _in_partial_sums(
     return replace(node, outs=[first.expand(out.shape)]), finishing
 
 
-def _between_checks(nodes: list[Node]) -> Iterator[list[Node]]:
-    """Each check comes as early as it can, after only what it needs, so as to cut no stage."""
+def _between_checks(nodes: list[Node], inputs: set[Buffer]) -> Iterator[list[Node]]:
+    """So as to cut no stage, each check comes after only what it needs, and earlier effects."""
     waiting: list[Node] = []
     for node in nodes:
         if not isinstance(node, Check):
@@ -245,6 +249,7 @@ def _between_checks(nodes: list[Node]) -> Iterator[list[Node]]:
             continue
         needed, first, others = _Touched(), [], []
         needed.add(node)
+        needed.read |= inputs  # a write to one lasts too
         for earlier in reversed(waiting):
             if needed.conflicts_with(earlier):
                 needed.add(earlier)
@@ -281,5 +286,5 @@ def _looked_up(node: Loop | Product) -> set[Buffer]:
 
 def _written(node: Node) -> set[Buffer]:
     written = _buffers(node.writes())
-    has_effects = isinstance(node, (Call, Draw)) or any(b.is_external for b in written)
+    has_effects = isinstance(node, (Call, Draw, Check)) or any(b.is_external for b in written)
     return written | {_EFFECTS} if has_effects else written
