@@ -16,7 +16,7 @@ from capture.programs import assert_same, needs_replay, replayed
 from torch import nn
 
 import keelrl
-from keelrl._capture import noise_like
+from keelrl._capture import DeviceRng, noise_like
 from keelrl.nn import Adam
 
 pytestmark = needs_replay
@@ -112,7 +112,8 @@ def test_arguments_that_share_memory_see_each_others_writes(how, aliased_first):
     assert_same(calls(keelrl.capture), calls(lambda function: function))
 
 
-def test_one_tensor_given_twice_is_not_taken_for_one_argument():
+def test_one_tensor_given_twice_is_not_taken_for_one_argument(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__dlpack__", None)  # which raises for a second GPU's
     captured, (x, y) = keelrl.capture(lambda x, y: x - y), torch.randn(2, 4)
     assert_same([captured(x, x), captured(x, y)], [x - x, x - y])
     assert captured.fallback is None
@@ -254,6 +255,12 @@ def test_noise_is_what_the_numpy_generator_gives(method):
     for _ in range(3):
         assert_same(captured(x, ours, method), noise_like(x, theirs, method), tolerance=0)
     assert captured.fallback is None
+
+
+def test_a_method_that_a_device_lacks_is_not_taken_for_another():
+    rng = DeviceRng(np.random.default_rng(0), torch.device("cpu"))
+    with pytest.raises(ValueError, match="not 'normal'"):
+        noise_like(torch.zeros(2), rng, "normal")
 
 
 def test_repeat_is_as_many_calls():

@@ -1,6 +1,7 @@
 """CUDA graphs: on a GPU if there is one, and on the CPU with a stand-in for the graph."""
 
 import gc
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from processes import output_of
 from torch import nn
 
 import keelrl
-from keelrl._capture import noise_like
+from keelrl._capture import forget_recordings_of, noise_like
 from keelrl.nn import Adam
 
 pytestmark = needs_replay
@@ -42,7 +43,7 @@ def stand_in(monkeypatch):
                 copy_into(place, result)
             program.outputs = outputs
 
-        return replay
+        return Mock(replay=replay)
 
     def program(recording):
         with torch.no_grad(), recording._recorder.from_the_start():
@@ -175,6 +176,19 @@ def test_a_graph_that_cannot_be_made_leaves_the_effects_of_one_call(stand_in, mo
     following = torch.rand(4)
     torch.manual_seed(0)
     assert_same((total, following), (torch.rand(4), torch.rand(4)))
+
+
+def test_the_graphs_of_learners_that_part_are_ended_and_no_others(stand_in):
+    from keelrl.distributed._learners import _sum_operator
+
+    add_up, x = _sum_operator(), torch.ones(2)
+    captured = keelrl.capture(lambda x, group: add_up(x * 2, group))
+    captured(x, -1), captured(x, -2)
+    graphs = [captured.recorded(x, group).program._graph for group in (-1, -2)]
+    forget_recordings_of(add_up, -1)
+    assert [graph.reset.call_count for graph in graphs] == [1, 0]
+    assert [captured.recorded(x, group) is None for group in (-1, -2)] == [True, False]
+    assert_same(captured(x, -1), x * 2)
 
 
 @needs_gpu

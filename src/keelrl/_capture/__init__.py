@@ -14,7 +14,13 @@ Only the modules that an eager call needs are imported here, since the rest need
 """
 
 from keelrl._capture._context import is_recording, noise_like, refuse
-from keelrl._capture._function import Captured, capture, preparing, seconds_preparing
+from keelrl._capture._function import (
+    Captured,
+    capture,
+    forget_recordings_of,
+    preparing,
+    seconds_preparing,
+)
 from keelrl._capture._linking import link, sequence
 from keelrl._capture._noise import DeviceRng, load_rng_state, rng_state
 from keelrl._capture._refusal import line_of
@@ -28,6 +34,7 @@ __all__ = [
     "DeviceRng",
     "Replay",
     "capture",
+    "forget_recordings_of",
     "is_recording",
     "line_of",
     "link",

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ _TRIES = 3  # at a cause that may be a first call's alone
 # Recording costs as much as dozens of calls, so after the first few it must be earned by them.
 _FREE_RECORDINGS, _CALLS_A_RECORDING = 32, 100
 _preparation = threading.local()
+_functions: WeakSet[Captured[Any, Any]] = WeakSet()
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
@@ -76,6 +78,7 @@ class Captured(Generic[P, R]):
         self._credit = float(_FREE_RECORDINGS)
         self._failed_tries = 0
         self._lock = threading.RLock()
+        _functions.add(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.repeat(1, *args, **kwargs)
@@ -222,6 +225,18 @@ class Captured(Generic[P, R]):
 
     def _remember(self, entry: _Entry) -> None:
         self._entries = [entry, *self._entries[: _MOST_RECORDINGS - 1]]
+
+
+def forget_recordings_of(operator: Any, argument: object) -> None:
+    """Drop every recording that calls this custom operator with `argument`, and end its graph."""
+    for function in list(_functions):
+        for entry in list(function._entries):
+            if isinstance(replay := entry.outcome, Replay) and any(
+                call.operator is operator and argument in call.args for call in replay.custom_calls
+            ):
+                with function._lock:
+                    function._entries.remove(entry)
+                    replay.program.close()
 
 
 def _why_unavailable() -> str | None:

@@ -29,6 +29,10 @@ class DeviceRng(np.random.Generator):
             self._reseed()
 
     def noise(self, method: str, shape: Any) -> Tensor:
+        if method not in ("standard_normal", "random", "gumbel"):
+            raise ValueError(
+                f'method must be "standard_normal", "random" or "gumbel", not {method!r}.'
+            )
         noise = torch.empty(shape, dtype=torch.float32, device=self.device)
         if method == "standard_normal":
             return noise.normal_(generator=self.generator)

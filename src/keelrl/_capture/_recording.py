@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import from_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from keelrl._capture._autograd import is_spent
 from keelrl._capture._cuda import GraphProgram, can_do_without_host
@@ -29,9 +29,10 @@ from keelrl._capture._refusal import RefusalError, line_of
 from keelrl._capture._replay import OPTIMIZER_ADVICE, Replay
 from keelrl._capture._streams import Streams
 from keelrl._capture._structure import Slot, flatten, rebuild
-from keelrl._capture._trace import Buffer, Draw
+from keelrl._capture._trace import Buffer, Call, Draw
 
 _STATEFUL = Tensor, nn.Module, *GENERATORS
+_DEVICES = "cpu", "cuda"
 
 
 class Recording:
@@ -75,7 +76,8 @@ class Recording:
     def separate_inputs(self) -> None:
         """Inputs are told apart by storage, so one that shares its own gets another over it."""
         storages = Counter(map(_storage, self._inputs + self._outside))
-        shared = [storages[_storage(tensor)] > 1 for tensor in self._inputs]
+        # Other devices are refused later, and DLPack may not know them.
+        shared = [storages[_storage(t)] > 1 and t.device.type in _DEVICES for t in self._inputs]
         pairs = list(zip(self._inputs, shared, strict=True))
         if any(t.requires_grad and (is_shared or not t.is_leaf) for t, is_shared in pairs):
             raise RefusalError(
@@ -87,7 +89,8 @@ class Recording:
         if any(tensor.is_meta or tensor.is_conj() or tensor.is_neg() for tensor in self._inputs):
             raise RefusalError("an argument is a meta tensor, or a lazy one", self._line)
         if any(shared):
-            self._inputs = [from_dlpack(t) if is_shared else t for t, is_shared in pairs]
+            # Without `to_dlpack`, torch refuses a tensor on any GPU but the current one.
+            self._inputs = [from_dlpack(to_dlpack(t)) if is_shared else t for t, is_shared in pairs]
             self._arguments = rebuild(self._arguments, iter(self._inputs))
 
     def run(self) -> None:
@@ -136,6 +139,11 @@ class Recording:
             differentiable=differentiable,
             is_pure=is_pure,
             optimizers=optimizers,
+            custom_calls=[
+                call
+                for call in recorder.trace.calls
+                if isinstance(call, Call) and call.operator.namespace != "aten"
+            ],
         )
 
     def close(self) -> None:
@@ -282,7 +290,7 @@ class Recording:
         cpu, devices = torch.device("cpu"), self._buffers.devices
         device, *others = devices - {cpu} or [cpu]
         names = " and ".join(sorted(map(str, devices)))
-        if others or device.type not in ("cpu", "cuda"):
+        if others or device.type not in _DEVICES:
             raise RefusalError(
                 f"it uses tensors on {names}, and not on the CPU alone or one GPU", self._line
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 from keelrl._capture._guard import Guard, hooks_of, hyperparameters
 from keelrl._capture._refusal import RefusalError, line_of
 from keelrl._capture._structure import flatten, rebuild
-from keelrl._capture._trace import Buffer, copy_into
+from keelrl._capture._trace import Buffer, Call, copy_into
 from keelrl._capture._transfers import Transfers
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class Replay:
         differentiable: The results that require a gradient.
         is_pure: Whether the function has no effects, so that running it again gives that gradient.
         optimizers: Any of torch's, each with its recorded settings and the line of its step.
+        custom_calls: Those of operators that are not torch's own.
     """
 
     function: Callable[..., Any]
@@ -64,6 +65,7 @@ class Replay:
     differentiable: list[int]
     is_pure: bool
     optimizers: list[Any]
+    custom_calls: list[Call]
 
     def __post_init__(self) -> None:
         self._used_memory = _Memory(self.externals)

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
+_FINDS_GENERATORS = torch.__version__ >= "2.14"  # and prints a warning for each that it is told of
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
 _failed_graphs: list[Any] = []  # torch's allocators go on pointing to these
 
 
 def as_graph(
     work: Callable[[], None], device: torch.device, generators: list[torch.Generator]
-) -> Callable[[], None]:
+) -> Any:
     """`work` runs once before it is captured.
 
-    `generators` are those that it names. A graph moves only the default one unasked.
+    `generators` are those that it names. Older graphs move only the default one unasked.
     """
     with _capturing, torch.cuda.device(device):
         # The origin does no work, in case torch frees its cuBLAS workspace along with a graph.
@@ -38,7 +39,7 @@ def as_graph(
                 with _captured_in(torch.cuda.CUDAGraph(), generators):
                     pass
                 raise
-    return graph.replay
+    return graph
 
 
 @cache
@@ -61,7 +62,7 @@ def _forked(stream: Any) -> Iterator[None]:
 
 @contextmanager
 def _captured_in(graph: Any, generators: list[torch.Generator]) -> Iterator[None]:
-    for generator in generators:
+    for generator in () if _FINDS_GENERATORS else generators:
         graph.register_generator_state(generator)
     pool = torch.cuda.graph_pool_handle()
     with _without_garbage_collection(), warnings.catch_warnings():

@@ -52,7 +52,7 @@ class GraphProgram:
         self._inbox.copy_(self._outbox)
         self._constants: dict[tuple[Call, View], Tensor] = {}
         self.outputs: list[Tensor] = []
-        self._replay = self._capture()
+        self._graph = self._capture()
 
     def run(self, times: int) -> None:
         for repeat in range(times):
@@ -61,7 +61,11 @@ class GraphProgram:
             if self._draws or (self._starts and not repeat):
                 # From memory that is not pinned, CUDA takes the bytes before it returns.
                 self._inbox.copy_(self._outbox, non_blocking=True)
-            self._replay()
+            self._graph.replay()
+
+    def close(self) -> None:
+        """NCCL cannot shut down while a graph uses it, and a traceback may keep this one alive."""
+        self._graph.reset()
 
     def _place(self, view: View) -> Tensor:
         """Where the values of an input or a draw are put before a run."""
