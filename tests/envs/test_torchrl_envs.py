@@ -1,5 +1,9 @@
 """TorchRL's own classes, on the CPU."""
 
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from device_stand_in import MPS, device_stand_in
@@ -131,10 +135,42 @@ def test_done_alone_is_a_termination():
     assert (step.terminated.tolist(), step.truncated.tolist()) == ([1, 1], [0, 0])
 
 
+def test_done_that_is_not_terminated_is_a_truncation():
+    limit = envs.StepCounter(2, truncated_key="time_out")
+    step = play(make_env(envs.TransformedEnv(Counter(length=9, flag="done"), limit)), 2)[-1]
+    assert (step.terminated.tolist(), step.truncated.tolist()) == ([0, 0], [1, 1])
+
+
+def test_a_flag_at_which_torchrl_does_not_reset_ends_no_episode():
+    limit = envs.StepCounter(2, update_done=False)
+    steps = play(make_env(envs.TransformedEnv(Counter(flag="done"), limit)), 3)
+    assert [step.obs[0] for step in steps] == [1, 2, 0]
+    assert [step.terminated[0] | step.truncated[0] for step in steps] == [False, False, True]
+
+
+def test_a_class_that_takes_num_envs_is_told_it():
+    class Sized(Counter):
+        def __init__(self, length, num_envs=2):
+            super().__init__((num_envs,), length)
+
+    assert make_env(partial(Sized, 3), num_envs=5).num_envs == 5
+
+
+def test_what_a_gym_env_reads_from_info_is_no_observation():
+    class Reporting(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"cost": np.float32(2)}
+
+    simulator = envs.GymWrapper(Reporting(gym.make("CartPole-v1")))
+    simulator.set_info_dict_reader(envs.default_info_dict_reader(["cost"]))
+    env = make_env(simulator, info_keys=["cost"])
+    assert (env.obs_spec.shape, play(env, 1)[0].info["cost"].tolist()) == ((4,), [2])
+
+
 def test_what_transforms_keep_track_of_is_info_and_no_observation():
     counted = envs.StepCounter(2, step_count_key="age")
     primer = envs.TensorDictPrimer(memory=data.Unbounded(4), expand_specs=True)
-    unseen = envs.TrajCounter("run"), primer
+    unseen = envs.TrajCounter("run"), envs.Timer(), primer
     transforms = envs.Compose(counted, envs.RewardSum(), envs.InitTracker(), *unseen)
     simulator = envs.TransformedEnv(Counter(length=9, flag="done"), transforms)
     env = make_env(simulator, info_keys=["episode_reward", "age"])

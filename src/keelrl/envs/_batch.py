@@ -139,6 +139,10 @@ def _needs_arguments(factory: Callable[..., Any]) -> bool:
 
 
 def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:
+    call = factory if isinstance(factory, partial) else partial(factory)
+    if isinstance(made := call.func, type) and inspect.isfunction(type(made).__call__):
+        # A metaclass, such as TorchRL's, hides those of __init__.
+        factory = partial(made.__init__, None, *call.args, **call.keywords)  # type: ignore[misc]
     try:
         return inspect.signature(factory).parameters
     except (TypeError, ValueError):  # native code need not have a signature

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -55,6 +55,7 @@ class TorchRLEnv(SimulatorEnv):
         )
         self._can_end_apart = any(role.flags for role in self._roles)
         self._simulator = replace(self._simulator, is_in_lockstep=not self._can_end_apart)
+        self._resets_by_done = getattr(env, "_simple_done", False)  # or else by any flag
         # These put a filler in place of an episode's last observation.
         self._hides_final_obs = vars(example).get("_torchrl_native_autoreset") or any(
             is_a(each, "AutoResetTransform") for each in transforms_of(example)
@@ -148,13 +149,16 @@ class TorchRLEnv(SimulatorEnv):
         return self._column(".".join(entry.key), self._read(entry, data).flatten(), dtype)
 
     def _endings(self, entries: dict[str, Entry], data: Any) -> tuple[Tensor, Tensor]:
-        """TorchRL resets at any flag. One that does not say why counts as a termination."""
+        """As in TorchRL's own targets, an ending is final only where `terminated` says so."""
         flags = {name: self._number(entry, data, torch.bool) for name, entry in entries.items()}
         never = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
-        truncated, terminated = flags.pop("truncated", never), flags.pop("terminated", never)
-        for flag in flags.values():
-            terminated = terminated | (flag & ~truncated)
-        return terminated.clone(), truncated
+        if self._resets_by_done and entries is self._layout.flags:
+            ended = flags["done"]
+        else:
+            ended = reduce(torch.logical_or, flags.values(), never)
+        truncated = flags.get("truncated", never)
+        terminated = flags.get("terminated", ~truncated)
+        return ended & terminated, ended & (truncated | ~terminated)
 
     def _final_obs(self, after: Any, valued: Tensor) -> Tree:
         """For a simulator that resets itself, TorchRL has NaN where it has no last observation."""

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from keelrl.envs._device.torchrl_specs import Entry, Key, as_key, is_a, leaves_of
+from keelrl.specs import MASK
 from keelrl.tree import Tree
 
 FLAGS = ("done", "terminated", "truncated")
@@ -17,6 +18,7 @@ _KEYS_OF_TRANSFORMS = {
     "RewardSum": "out_keys",
     "InitTracker": "init_keys",
     "TrajCounter": "out_keys",
+    "Timer": "out_keys",
 }
 
 
@@ -50,7 +52,7 @@ class Layout:
             "reward": env.full_reward_spec,
             "done": env.full_done_spec,
         }
-        self._bookkeeping = set(_keys_of_transforms(example))
+        self._bookkeeping = {*_keys_of_transforms(example), *_keys_from_info(example)}
         groups = self._groups()
         shared = {kind: self._outside(kind, groups) for kind in self._specs}
         self.flags = _shared_flags(shared["done"])
@@ -171,6 +173,13 @@ def _keys_of_transforms(env: Any) -> Iterator[Key]:
                 yield from map(as_key, getattr(transform, attribute))
         if is_a(transform, "TensorDictPrimer"):  # a TorchRL policy's own state
             yield from (key for key, _ in leaves_of(transform.primers))
+
+
+def _keys_from_info(env: Any) -> Iterator[Key]:
+    """What a `GymEnv` copies from `info` to its observations. A mask is of use there."""
+    for reader in vars(base_of(env)).get("_info_dict_reader", ()):
+        if (spec := getattr(reader, "info_spec", None)) is not None:
+            yield from (key for key, _ in leaves_of(spec) if key != (MASK,))
 
 
 def _shared_flags(entries: list[Entry]) -> dict[str, Entry]:

@@ -70,6 +70,8 @@ class Entry:
         """A one-hot action is its index, and one discrete value has no axis."""
         if is_a(self.spec, "Binary"):
             return self._bits()
+        if is_a(self.spec, "Stacked"):
+            raise self._unsupported("stacks specs that differ", "Give them the same bounds")
         start: Any = 0
         if is_a(self.spec, "OneHot"):
             parts = self._one_hot_sizes()
