@@ -87,7 +87,7 @@ def test_a_counter_in_reused_tensors_gives_steps_that_the_caller_owns(make):
     assert targets(steps[2]) == [7.5, 7.5]
 
 
-@each(WITHOUT_FINAL_OBS)
+@each(WITHOUT_FINAL_OBS | {"overwritten rows": partial(TensorCounters, keep=list)})
 def test_without_a_final_observation_the_one_before_is_valued_with_one_warning(make):
     env = make_env(make)
     counts(play(env, 2)[-1].obs).fill_(-5)  # the caller's to change
@@ -128,6 +128,44 @@ def test_only_the_overwritten_entry_is_taken_from_the_observation_before():
     with pytest.warns(EnvWarning, match="overwrites the last observation"):
         final = play(make_env(WithSharedEntry(is_constant=False)), 3)[-1].final_obs
     assert (final["policy"][0], final["shared"][0]) == (3, 2)
+
+
+def test_a_final_observation_beside_the_new_one_in_one_buffer_is_used():
+    simulator, buffer = TensorCounters(), torch.zeros(2, 2)
+    simulator.count, simulator.keep = buffer[:, :1], buffer[:, 1:].copy_
+    assert targets(play(make_env(simulator), 3)[-1]) == [7.5, 7.5]
+
+
+def test_the_live_state_as_the_final_observation_is_noticed_behind_a_copy():
+    class Copying(TensorCounters):
+        def step(self, actions):
+            obs, *rest = super().step(actions)
+            return obs.clone(), *rest
+
+    with pytest.warns(EnvWarning, match="seems to overwrite"):
+        play(make_env(Copying(keep=lambda buffer: buffer)), 3)
+    assert targets(play(make_env(Copying(keep=torch.zeros(2, 1).copy_)), 3)[-1]) == [7.5, 7.5]
+
+
+def test_the_check_lists_a_simulator_that_never_resets_itself():
+    class Endless(IsaacCounter):
+        def reset_rows(self, rows):
+            pass
+
+    with pytest.raises(EnvError, match="seems not to reset itself"):
+        check_env(partial(Endless, has_final_obs=False), steps=5)
+
+
+def test_a_task_with_resets_of_its_own_keeps_its_setting():
+    class Direct(IsaacCounter):
+        _reset_envs_from_buffer = None
+
+    class ByMask(Direct):
+        _reset_envs_from_buffer = None
+
+    for task, is_switched_on in ((Direct, True), (ByMask, False)):
+        with make_env(task):
+            assert IsaacLab.live.cfg.compute_final_obs is is_switched_on
 
 
 @pytest.mark.parametrize("finish", ["_settle", "reset", "close"])
@@ -227,13 +265,37 @@ def test_a_discrete_action_is_a_column_where_the_simulator_keeps_it_so():
     assert (env.action_spec, simulator.last_action.tolist()) == (Discrete(3), [[2], [1]])
 
 
-def test_a_final_observation_that_a_wrapper_has_not_seen_is_not_used():
-    def doubled(obs):
-        return {"policy": 2 * obs["policy"]}
+CHANGES = {
+    "doubled": (lambda obs: {"policy": 2 * obs["policy"]}, 4),
+    "picked": (lambda obs: obs["policy"], 2),
+    "renamed": (lambda obs: {"state": obs["policy"]}, 2),
+    "reshaped": (lambda obs: {"policy": obs["policy"][:, None]}, 2),
+}
 
-    env = make_env(gym.wrappers.TransformObservation(IsaacCounter(), doubled, None))
+
+@pytest.mark.parametrize(("change", "before"), CHANGES.values(), ids=CHANGES)
+def test_a_final_observation_that_a_wrapper_has_not_seen_is_not_used(change, before):
+    env = make_env(gym.wrappers.TransformObservation(IsaacCounter(), change, None))
     with pytest.warns(EnvWarning, match="a wrapper changes"):
-        assert counts(play(env, 3)[-1].final_obs).tolist() == [4, 4]
+        (final,) = tree.leaves(play(env, 3)[-1].final_obs)
+    assert final.flatten().tolist() == [before] * 2
+
+
+@pytest.mark.parametrize("inner", [RslRlCounter, IsaacPair])
+def test_nor_is_it_used_for_a_vec_env_or_for_several_agents(inner):
+    class Doubling:
+        unwrapped = inner()
+
+        def __getattr__(self, name):
+            return getattr(self.unwrapped, name)
+
+        def step(self, actions):
+            obs, *rest = self.unwrapped.step(actions)
+            return tree.map_leaves(lambda leaf: 2 * leaf, obs), *rest
+
+    with pytest.warns(EnvWarning, match="a wrapper changes"):
+        final = play(make_env(Doubling()), 3)[-1].final_obs
+    assert tree.leaves(final.get("observations", final))[0].tolist() == [[4], [4]]
 
 
 def test_a_log_that_is_left_in_the_extras_counts_once():
@@ -340,6 +402,13 @@ def test_a_single_environment_that_has_num_envs_stays_on_the_host(convert):
 
     env = make_env(Single, num_envs=2)
     assert (env.device, type(env.reset())) == (None, np.ndarray)
+
+
+def test_a_vector_environment_of_arrays_may_have_the_names_of_a_vec_env():
+    class Named(SyncVectorEnv):
+        num_actions = get_observations = None
+
+    assert type(make_env(Named([Counter] * 2)).reset()) is np.ndarray
 
 
 def test_a_vector_environment_of_tensors_may_want_arrays():

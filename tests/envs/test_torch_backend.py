@@ -94,5 +94,5 @@ def test_the_check_passes():
 def test_what_has_no_torch_version_is_refused():
     with pytest.raises(ValueError, match="no torch version"):
         make_env("Acrobot-v1", backend="torch")
-    with pytest.raises(ValueError, match="Leave workers out"):
+    with pytest.raises(ValueError, match="Leave workers and Ray out"):
         make_env("CartPole-v1", num_envs=2, workers=2, backend="torch")

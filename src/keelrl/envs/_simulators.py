@@ -7,6 +7,7 @@ from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
@@ -109,6 +110,10 @@ def _is_torchrl(env: object) -> bool:
 
 
 def _is_rsl_rl(env: object) -> bool:
+    """One of Gymnasium's may have these names by chance."""
+    is_gymnasiums = isinstance(env, (gymnasium.Env, VectorEnv))
+    if is_gymnasiums and not _is_a(env, "rsl_rl.env", "VecEnv"):
+        return False
     return all(hasattr(env, name) for name in ("get_observations", "num_envs", "num_actions"))
 
 

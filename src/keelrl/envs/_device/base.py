@@ -44,10 +44,10 @@ class TensorEnv(Env):
     def _require_finite(self, values: Tree, name: str) -> None:
         pass
 
-    def _own(self, obs: Tree) -> Tree:
+    def _own(self, obs: Tree, name: str = "obs") -> Tree:
         """A checked copy, since a simulator may reuse its buffers. Other keys are left out."""
         try:
-            return _conformed(self._obs_forms, obs, "obs")
+            return _conformed(self._obs_forms, obs, name)
         except (TypeError, ValueError) as error:
             raise self._env_error(None, error) from None
 

@@ -9,19 +9,16 @@ from torch import Tensor
 
 from keelrl import tree
 from keelrl.envs._adapter import attribute_of, specs_of, unwrapped
-from keelrl.envs._device.same_step import OVERWRITES, SameStepEnv, addresses
+from keelrl.envs._device.same_step import SameStepEnv
 from keelrl.envs._device.spaces import fits, observed_spec, without_batch_axis
-from keelrl.envs._infos import entry_of
 from keelrl.envs._simulators import plain
-from keelrl.envs._vector.final_obs import final_key
-from keelrl.envs._vector.wrappers import replaced
 from keelrl.records import Step
 from keelrl.specs import Discrete, Spec, as_spec
 from keelrl.tree import Tree
 
 ASK_FOR_FINAL_OBS = (
-    "Put a copy of the observations from before the reset in extras['final_obs'], as a release of "
-    "Isaac Lab that has cfg.compute_final_obs does."
+    "Put a copy of the observations from before the reset in extras['final_obs']. A release of "
+    "Isaac Lab that has cfg.compute_final_obs does so if that is set when the task is made."
 )
 
 
@@ -35,34 +32,34 @@ class IsaacLabEnv(SameStepEnv):
         declared, action_spec = _single_specs(env, obs, len(first))
         obs_spec = observed_spec(obs, declared)
         super().__init__(env, obs_spec, action_spec, len(first), first.device, info_keys)
-        self._base = unwrapped(env)
-        self._wants_column = _wants_column(action_spec, getattr(self._base, "actions", None))
-        self._bare: tuple[set[int], set[int]] | None = None  # the addresses under the wrappers
+        self._wants_column = _wants_column(action_spec, getattr(unwrapped(env), "actions", None))
+        self._truncations: list[Tensor] = []  # of the latest steps
         request_final_obs(env)
 
+    def _start(self, seed: int | None) -> Tree:
+        self._truncations = []
+        return super()._start(seed)
+
     def _advance(self, actions: Tree) -> tuple[Any, ...]:
-        own_step = self._base.step
-
-        def noting_step(actions: Tree) -> Any:
-            result = own_step(actions)
-            self._bare = addresses(result[0]), addresses(_final_in(result[-1]))
-            return result
-
         actions = actions[:, None] if self._wants_column else actions
-        with replaced(self._base, "step", own_step if self._base is self._env else noting_step):
-            obs, reward, terminated, truncated, info = super()._advance(actions)
+        obs, reward, terminated, truncated, info = super()._advance(actions)
+        if self._last_final is None:
+            self._notice_missing_resets(self._column("truncated", truncated, torch.bool))
         if _has_finite_horizon(self._env):
             terminated = torch.logical_or(terminated, truncated)
         return obs, reward, terminated, truncated, info
 
-    def _fault_of(self, final: Any, shown: Tree) -> str | None:
-        if self._bare and final is not None:
-            bare_obs, bare_final = self._bare
-            if (bare_obs & bare_final) - (addresses(shown) & addresses(final)):
-                return OVERWRITES  # and a wrapper hides in which part
-            if addresses(shown) != bare_obs and addresses(final) == bare_final:
-                return "a wrapper changes the observations but not extras['final_obs']"
-        return super()._fault_of(final, shown)
+    def _notice_missing_resets(self, truncated: Tensor) -> None:
+        """Nothing declares them, but without them the time stays up."""
+        self._truncations = latest = [*self._truncations[-2:], truncated]
+        if len(latest) == 3:
+            self._warn_later(
+                "no autoreset",
+                f"{self._describe()} seems not to reset itself, since an environment was truncated "
+                "twice in a row. Every later step then counts as an episode. Reset within step, as "
+                "ManiSkillVectorEnv does for ManiSkill, or make it a gymnasium.vector.VectorEnv.",
+                ~latest[0] & latest[1] & latest[2],
+            )
 
 
 class IsaacLabAgents(SameStepEnv):
@@ -113,14 +110,18 @@ class IsaacLabAgents(SameStepEnv):
         )
         self._logs.add(self._log_in(extras), ended)
         infos = [extras.get(name, {}) for name in self.agents]
-        final_obs = self._final_seen(shown, infos, truncated & ~terminated)
+        final_obs = self._final_seen(obs, shown, self._final_in(extras), truncated & ~terminated)
         reward, info = self._columns("reward", rewards, torch.float32), self._info_by_agent(infos)
         return self._finish(obs, final_obs, reward, terminated, truncated, info)
 
-    def _final_seen(self, shown: Tree, infos: list[Any], valued: Tensor) -> Tree:
-        finals = dict(zip(self.agents, map(_final_in, infos), strict=True))
-        if any(each is None for each in finals.values()):
-            return self._final_obs(shown, None, None, valued)
+    def _final_in(self, info: Any) -> Any:
+        final_in = super()._final_in
+        finals = {name: final_in(info.get(name)) for name in self.agents}
+        return None if any(each is None for each in finals.values()) else finals
+
+    def _final_seen(self, obs: Tree, shown: Tree, finals: Any, valued: Tensor) -> Tree:
+        if not self._is_usable(finals, shown, valued):
+            return self._before
         if self._has_state:
             self._warn_later(
                 "final state",
@@ -129,7 +130,7 @@ class IsaacLabAgents(SameStepEnv):
                 "observations instead, set cfg.state_space to -1.",
                 valued,
             )
-        return self._final_obs(shown, self._before | {"observations": finals}, None, valued)
+        return self._final_obs(obs, shown, self._before | {"observations": finals}, None, valued)
 
     def _seen(self, observations: Any) -> Tree:
         state = {"state": self._base.state()} if self._has_state else {}
@@ -142,9 +143,14 @@ class IsaacLabAgents(SameStepEnv):
 
 
 def request_final_obs(env: Any) -> None:
-    """Isaac Lab reads this setting at each step, so it is not too late to change it."""
-    if hasattr(cfg := getattr(unwrapped(env), "cfg", None), "compute_final_obs"):
-        cfg.compute_final_obs = True  # type: ignore[union-attr]
+    """Isaac Lab reads this setting at each step, so it is not too late to change it.
+
+    A task that resets in a way of its own may have chosen that way by the setting, and would raise.
+    """
+    base: Any = unwrapped(env)
+    has_own_resets = sum("_reset_envs_from_buffer" in vars(each) for each in type(base).__mro__) > 1
+    if hasattr(getattr(base, "cfg", None), "compute_final_obs") and not has_own_resets:
+        base.cfg.compute_final_obs = True
 
 
 def _has_finite_horizon(env: Any) -> bool:
@@ -155,11 +161,6 @@ def _has_finite_horizon(env: Any) -> bool:
 def _wants_column(action_spec: Spec, held: Any) -> bool:
     """Isaac Lab keeps a Discrete action as `[num_envs, 1]`, and its tasks count on that."""
     return isinstance(action_spec, Discrete) and isinstance(held, Tensor) and held.ndim == 2
-
-
-def _final_in(info: Any) -> Any:
-    key = final_key(info) if isinstance(info, Mapping) else None
-    return key and entry_of(info, key)
 
 
 def _single_specs(env: Any, obs: Tree, num_envs: int) -> tuple[Spec, Spec]:

@@ -45,8 +45,9 @@ class RslRlEnv(SameStepEnv):
         return _current_obs(self._env)
 
     def _advance(self, actions: Tree) -> tuple[Any, ...]:
-        names, self._has_stepped = ("obs", "reward", "dones", "extras"), True
-        obs, reward, dones, extras = self._parts("step", self._env.step(actions), names)
+        names = "obs", "reward", "dones", "extras"
+        result, self._has_stepped = self._step_through_wrappers(actions), True
+        obs, reward, dones, extras = self._parts("step", result, names)
         ended = self._column("dones", dones, torch.bool)
         truncated = torch.zeros_like(ended)
         if (time_outs := extras.get("time_outs")) is not None:
