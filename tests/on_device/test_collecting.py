@@ -73,6 +73,13 @@ def test_a_normalizer_of_tensors_keeps_small_updates_and_resists_a_glitch():
     assert (int(of_tensors.count), float(of_tensors.std[0]) < 1.1) == (6400, True)
 
 
+def test_a_large_constant_in_tensors_is_normalized_to_zero():
+    normalizer, batch = Normalizer((3,)), torch.tensor([9.81, 1000.1, 54321.9]).repeat(3000, 1)
+    normalizer._stays_on_device = True
+    normalizer.update(batch)
+    assert normalizer(batch[0]).tolist() == [0, 0, 0]
+
+
 class Numbered(Toy):
     """Pays each environment's number, and from its fourth step on a thousand more."""
 
@@ -127,6 +134,8 @@ def test_a_value_that_is_not_finite_is_named_with_its_place(field, value, captur
     collector.collect()
     with pytest.raises(EnvError, match=f"Environment 1, at step 5: {field} holds NaN"):
         collector.collect()
+    collector.collect()
+    assert (collector.episodes, collector.mean_return) == (6, 3)  # of new episodes since
 
 
 class Strict(Aim):
@@ -151,6 +160,19 @@ def test_a_lone_huge_reward_is_replaced_with_a_warning_but_counts_in_the_return(
     with pytest.warns(RuntimeWarning, match="Environment 1, at step 5: reward is far beyond"):
         assert collector.collect().reward[:, 1].tolist() == [1, -1, 1]
     assert collector.mean_return == pytest.approx(-1e9 / 40)
+
+
+@pytest.mark.parametrize(
+    ("num_envs", "given", "seen"),
+    [(8, [-1e9], [-1]), (256, [-10, -100, -1e3, -1e4, -1e5], [-10, -100, -1e3, -8, -8])],
+)
+def test_a_blow_up_is_replaced_in_rollouts_of_one_step_too(num_envs, given, seen):
+    env = Toy(num_envs)
+    env.pay = lambda _: torch.tensor([[1.0, *given][env.steps]] + [1.0] * (num_envs - 1))
+    collector = collector_of(env, 1)
+    collector.collect()
+    with pytest.warns(RuntimeWarning, match="reward is far beyond"):
+        assert [float(collector.collect().reward[0, 0]) for _ in given] == seen
 
 
 def test_rewards_that_are_huge_everywhere_are_real():

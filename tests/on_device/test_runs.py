@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from device_stand_in import device_stand_in
@@ -13,6 +14,8 @@ from tensor_toys import Aim, Call, Forbidding, Recall, Team
 
 import keelrl
 from keelrl._capture import Captured
+from keelrl.algorithms import SAC, SACConfig
+from keelrl.collector import Collector
 from keelrl.training._config_file import read_toml
 
 
@@ -74,6 +77,41 @@ def test_a_run_goes_on_when_its_simulator_is_on_another_device(name, env, tmp_pa
     assert read_toml(tmp_path / "config.toml")["device"] == "mps:0"
     run = keelrl.resume(tmp_path, env=env, device="cpu", steps=24)
     assert (run.steps, run.episodes) == (24, 8)
+
+
+def test_a_state_from_a_simulator_learns_from_arrays_with_nothing_left_eager():
+    first, second = (SAC(*Aim.specs, SACConfig(hidden=(4,), buffer_size=8)) for _ in range(2))
+    first.make_buffer(2, device="cpu")
+    second.load_state_dict(first.state_dict())
+    for _ in range(2):
+        second._updater.update_normalizers(np.ones((2, 1), np.float32))
+    assert (int(second.policy.obs_normalizers["0"].count), second._updater.fallback()) == (4, None)
+
+
+def test_a_run_of_agents_goes_on_without_the_pool_that_kept_it_on_the_host(tmp_path):
+    settings = small("ppo", capture="never")
+    keelrl.train("ppo", Team, out=tmp_path, steps=12, opponent_pool=2, **settings)
+    text = (config := tmp_path / "config.toml").read_text(encoding="utf-8")
+    config.write_text(text.replace("opponent_pool = 2", "opponent_pool = 0"), encoding="utf-8")
+    assert keelrl.resume(tmp_path, env=Team, steps=24).steps >= 24
+
+
+def test_capture_never_holds_for_replay_too():
+    env, config = Aim(), SACConfig(hidden=(4,), buffer_size=8, capture="never")
+    sac = SAC(*Aim.specs, config)
+    buffer = sac.make_buffer(2, device=env.device)
+    buffer.extend(Collector(env, sac.policy, rollout_steps=1, capture="never").collect())
+    assert "never" in buffer._calls.captured["append"].fallback
+
+
+def test_a_generator_that_build_has_put_in_rng_stays_there():
+    class Own(SAC):
+        def build(self):
+            self.rng = torch.Generator()
+
+    own = Own(*Aim.specs, SACConfig(hidden=(4,), buffer_size=8))
+    own.make_buffer(2, device="cpu")
+    assert isinstance(own.rng, torch.Generator)
 
 
 def test_the_networks_may_run_on_another_device_than_the_simulator(tmp_path):

@@ -1,5 +1,6 @@
 """A critic's own observations, a learning rate that follows the KL, and lower precisions."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,6 +46,20 @@ def test_q_critics_see_those_entries_too(memory, tmp_path):
     assert last.metrics["value_loss"] < 0.03  # a blind critic's is 0.25
     sac = trainer.algorithm
     assert sac.target_critics._critic_view.normalizers is sac.policy._critic_view.normalizers
+
+
+def test_a_copy_of_the_policy_follows_the_critics_normalizers_too():
+    class Copying(PPO):
+        def build(self):
+            super().build()
+            self.target = copy.deepcopy(self.policy)
+
+    config = PPOConfig(hidden=(4,), critic_keys=("critic",))
+    first, resumed = (Copying(*Secret.specs, config) for _ in range(2))
+    resumed.load_state_dict(first.state_dict())
+    for ppo in (first, resumed):
+        ppo.policy.update_normalizers(BOTH_COINS)
+        assert torch.equal(ppo.target.value(BOTH_COINS), ppo.policy.value(BOTH_COINS))
 
 
 def test_no_critic_keys_lets_the_actor_see_everything(tmp_path):

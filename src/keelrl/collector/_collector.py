@@ -168,8 +168,12 @@ class Collector(RolloutSource):
 
     def _settle(self) -> None:
         if self._device is not None:
+            ended = self._ended.settle()
+            # As on the host, new episodes follow an error, or a NaN would stay in their returns.
+            was_mid_step, self._is_mid_step = self._is_mid_step, True
             self._watch.settle(self._steps_of_each(self.env.num_envs))
-            self._count_episodes(*self._ended.settle())
+            self._is_mid_step = was_mid_step
+            self._count_episodes(*ended)
         self._metrics = self.env._settle() or self._metrics
         super()._settle()
 

@@ -135,15 +135,20 @@ class ValueWatch:
 
     def _screened(self, reward: Tensor) -> Tensor:
         """A reward far beyond all before it, and beyond any usual bonus, is real if it recurs."""
+        scale = self._reward_scale
         is_unusual = (reward > rule.LARGEST_BONUS) | (reward < -rule.LARGEST_PENALTY)
-        is_far = is_unusual & (reward.abs() > rule.FACTOR * self._reward_scale)
+        is_far = is_unusual & (reward.abs() > rule.FACTOR * scale)
         bursts = is_far.any(0).sum()  # one blow-up may last many steps
         self._strikes.add_(bursts - rule.RECURRING * reward.numel()).clamp_(min=0)
-        is_real = self._strikes > rule.HUGE_BONUS_PATIENCE
-        is_glitch = is_far & ~(is_real | (is_far.sum() > _COMMON * reward.numel()))
-        self._glitch.note(is_glitch)
-        kept = torch.where(is_glitch, reward.sign() * self._reward_scale.clamp(min=1), reward)
-        self._reward_scale.copy_(torch.maximum(self._reward_scale, kept.abs().max()))
+        is_common = is_far.sum() > max(_COMMON * reward.numel(), 1)
+        is_real = is_common | (self._strikes > rule.HUGE_BONUS_PATIENCE)
+        self._glitch.note(is_glitch := is_far & ~is_real)
+        kept = torch.where(is_glitch, reward.sign() * scale.clamp(min=1), reward)
+        # Beyond the typical size it at most doubles, so that a blow-up cannot drag it along.
+        most = torch.maximum(2 * scale, kept.abs().mean().clamp(1, rule.LARGEST_PENALTY))
+        peak = kept.abs().max()
+        peak = torch.where(is_real & (bursts > 0), peak, torch.minimum(peak, most))
+        scale.copy_(torch.where(peak > scale, peak, scale))  # which a NaN leaves as it is
         return kept
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from keelrl import tree
-from keelrl.nn._encoders import encoded, is_image, make_encoder
+from keelrl.nn._encoders import encoded, make_encoder
 from keelrl.nn._memory import raw_obs
-from keelrl.nn._normalizer import Normalizer
+from keelrl.nn._normalizer import ObsNormalizers, normalizers_for
 from keelrl.nn._torch import to_tensor
 from keelrl.records import Context
 from keelrl.specs import Box, Spec, as_spec, leaf_specs, nearest_to_zero
@@ -22,32 +22,21 @@ class CriticView(nn.Module):
         super().__init__()
         self._specs = leaf_specs(spec)
         self.encoder = make_encoder(None, spec)
-        self.normalizers = nn.ModuleList(
-            Normalizer(leaf.shape, clip_outliers=True)
-            if normalize and isinstance(leaf, Box) and not is_image(leaf)
-            else nn.Identity()
-            for leaf in tree.leaves(self._specs)
-        )
+        self.normalizers = normalizers_for(self._specs) if normalize else ObsNormalizers()
         zeros = nearest_to_zero(spec, 1)
         example = tree.map_leaves(lambda leaf: to_tensor(leaf, torch.device("cpu")), zeros)
         with torch.no_grad():
             self.width = self(example).shape[1]
 
     def forward(self, critic_obs: Tree) -> Tensor:
-        parts = zip(
-            tree.leaves(self._specs), self.normalizers, tree.leaves(critic_obs), strict=True
-        )
-        leaves = (f(x.float() if isinstance(spec, Box) else x.long()) for spec, f, x in parts)
-        return encoded(self.encoder, tree.from_leaves(self._specs, leaves), self._specs)[1]
+        parts = zip(tree.leaves(self._specs), tree.leaves(critic_obs), strict=True)
+        leaves = (x.float() if isinstance(spec, Box) else x.long() for spec, x in parts)
+        normalized = self.normalizers(tree.from_leaves(self._specs, leaves))
+        return encoded(self.encoder, normalized, self._specs)[1]
 
     def twin(self) -> "CriticView":
         """For another critic: a copy with its own weights, and the same normalizers."""
         return copy.deepcopy(self, {id(self.normalizers): self.normalizers})
-
-    def update_normalizers(self, critic_obs: Tree) -> None:
-        for normalizer, leaf in zip(self.normalizers, tree.leaves(critic_obs), strict=True):
-            if isinstance(normalizer, Normalizer):
-                normalizer.update(leaf)
 
 
 def split_spec(spec: Spec, critic_keys: tuple[str, ...]) -> tuple[Spec, Spec | None]:

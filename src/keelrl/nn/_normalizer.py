@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from keelrl import tree
 from keelrl._arrays import namespace
 from keelrl.kernels import BoundCall, Kernel
+from keelrl.nn._encoders import is_image
 from keelrl.nn._learners import active_learners
 from keelrl.nn._torch import to_array
 from keelrl.records import Array, Context
+from keelrl.specs import Box
 from keelrl.tree import Tree
 
 _LEAST_STD = 1e-4
@@ -139,6 +141,23 @@ class ObsNormalizers(nn.ModuleDict):
             leaves[int(position)] = normalizer(leaves[int(position)])
         return tree.from_leaves(obs, leaves)
 
+    def _take_in(self, obs: Tree) -> None:
+        leaves = tree.leaves(obs)
+        for position, normalizer in self.items():
+            assert isinstance(normalizer, Normalizer)
+            normalizer.update(leaves[int(position)])
+
+
+def normalizers_for(leaf_specs: Tree) -> ObsNormalizers:
+    """One for each Box that is not an image."""
+    return ObsNormalizers(
+        {
+            str(position): Normalizer(spec.shape, clip_outliers=True)
+            for position, spec in enumerate(tree.leaves(leaf_specs))
+            if isinstance(spec, Box) and not is_image(spec)
+        }
+    )
+
 
 def _first_rows_clipped(rows: Array) -> Array:
     """With no statistics yet, judge by the middle nine tenths, which span 3.3 deviations."""
@@ -222,8 +241,9 @@ def _merge_rows(rows: Any, mean: Any, residue: Any, std: Any, count: Any, clips:
         outliers = is_far.sum(0)
         is_far &= (outliers < _COMMON_ROWS) | (outliers < _COMMON_SHARE * (size + count))
         rows = xp.where(is_far, mean + _CLIPPED * std * xp.sign(rows - mean), rows)
-    new, centre = size / (size + count), rows.mean(0)
-    shift, spread = centre - mean - residue, ((rows - centre) ** 2).mean(0)
+    offsets = rows - rows[0]  # so that float32 finds the mean of a constant entry exactly
+    new, centre = size / (size + count), offsets.mean(0)
+    shift, spread = rows[0] - mean - residue + centre, ((offsets - centre) ** 2).mean(0)
     variance = (1 - new) * std * std + new * spread + new * (1 - new) * shift**2
     std[:] = xp.sqrt(variance).clip(_LEAST_STD)
     before, change = tree.copy(mean), residue + new * shift

@@ -17,13 +17,13 @@ from keelrl._support import is_ours, unknown_name, whole_number
 from keelrl.nn._arrays import action_array, checked_obs, cleared_state, tensor_dtype
 from keelrl.nn._cells import CELLS
 from keelrl.nn._central import CriticView, set_apart, split_spec, without
-from keelrl.nn._encoders import Network, is_image, make_encoder, named_network
+from keelrl.nn._encoders import Network, make_encoder, named_network
 from keelrl.nn._fit import missing_mask
 from keelrl.nn._global_state import follow_default_dtype
 from keelrl.nn._masks import made_legal, obeying_mask
 from keelrl.nn._memory import Recurrent, features_by, raw_obs
 from keelrl.nn._mlp import ACTIVATIONS
-from keelrl.nn._normalizer import Normalizer, ObsNormalizers
+from keelrl.nn._normalizer import ObsNormalizers, normalizers_for
 from keelrl.nn._policy_file import (
     Construction,
     Preprocessing,
@@ -38,7 +38,6 @@ from keelrl.nn._yielding import NamesYield
 from keelrl.records import Array, Context
 from keelrl.specs import (
     MASK,
-    Box,
     as_spec,
     leaf_specs,
     mask_frames,
@@ -132,12 +131,8 @@ class Policy(NamesYield, ABC):
             recurrent_size=recurrent_size,
             critic_obs_spec=for_critic,
         )
-        self.obs_normalizers = ObsNormalizers(
-            {
-                str(position): Normalizer(spec.shape, clip_outliers=True)
-                for position, spec in enumerate(tree.leaves(self._leaf_specs))
-                if normalize_obs and isinstance(spec, Box) and not is_image(spec)
-            }
+        self.obs_normalizers = (
+            normalizers_for(self._leaf_specs) if normalize_obs else ObsNormalizers()
         )
         self.register_buffer("_anchor", torch.zeros(0), persistent=False)
 
@@ -251,11 +246,8 @@ class Policy(NamesYield, ABC):
         """Add raw observations, with any leading axes, to the running statistics."""
         obs = set_apart(obs, self._traits.critic_keys)
         if isinstance(obs, Context) and self._critic_view is not None:
-            self._critic_view.update_normalizers(obs.critic_obs)
-        leaves = tree.leaves(raw_obs(obs))
-        for position, normalizer in self.obs_normalizers.items():
-            assert isinstance(normalizer, Normalizer)
-            normalizer.update(leaves[int(position)])
+            self._critic_view.normalizers._take_in(obs.critic_obs)
+        self.obs_normalizers._take_in(raw_obs(obs))
 
     @abstractmethod
     def forward(self, obs: Tree) -> Tree:

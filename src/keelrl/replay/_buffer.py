@@ -371,6 +371,10 @@ class ReplayBuffer:
         with self._lock:
             _saving.restore(self, state)
 
+    def _set_capture(self, mode: str) -> None:
+        if not isinstance(self._calls, HostCalls):
+            self._calls.set_capture(mode)
+
     def _host(self, purpose: str) -> HostCalls:
         if not isinstance(self._calls, HostCalls):
             _refuse_on_device(purpose)

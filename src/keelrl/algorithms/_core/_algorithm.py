@@ -26,7 +26,7 @@ from keelrl._support import (
     whole_number,
 )
 from keelrl.algorithms._core._constants import names_read
-from keelrl.algorithms._core._parts import all_normalizers, normalizers_in, weights_in
+from keelrl.algorithms._core._parts import all_normalizers, leader_of, normalizers_in, weights_in
 from keelrl.algorithms._core._updater import Updater
 from keelrl.nn import (
     ACTIVATIONS,
@@ -332,11 +332,11 @@ class Algorithm:
             module.to(self.device)
         for normalizer in all_normalizers(updater.parts.modules.values()):
             normalizer.clip_outliers &= self.config.replace_outliers
-        for _, normalizers in normalizers_in(updater.parts):
+        for path, normalizers in normalizers_in(updater.parts):
             # A `deepcopy` would keep the statistics of no observations for good.
-            is_copy = normalizers is not policy.obs_normalizers
-            if is_copy and _if_unused(normalizers) == _if_unused(policy.obs_normalizers) != {}:
-                normalizers.follow(policy.obs_normalizers)
+            leader = leader_of(path, policy)
+            if normalizers is not leader and _if_unused(normalizers) == _if_unused(leader) != {}:
+                normalizers.follow(leader)
         policy.eval()
         if not is_ours(type(self)):
             policy._made_by = {

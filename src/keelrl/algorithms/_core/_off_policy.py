@@ -141,6 +141,7 @@ class OffPolicyAlgorithm(BatchAlgorithm):
             seed=derive_seed(learners.own_seed(updater.seed), "buffer"),
             device=self.device if updater.is_on_device else None,
         )
+        buffer._set_capture(config.capture)
         # The trainer then gives it the environment's functions.
         buffer._awaits_hindsight = bool(capability(config, "hindsight"))
         return buffer

@@ -224,7 +224,8 @@ def _as_it_is(function: Any) -> Any:
 
 def _normalizes(policy: Policy) -> bool:
     """Whether its values change when its normalizers take in a rollout."""
-    return bool(policy.obs_normalizers or policy._traits.critic_keys)
+    view = policy._critic_view
+    return bool(policy.obs_normalizers or (view and view.normalizers))
 
 
 def _in_context(rollout: Rollout, policy: Policy, updates: int) -> Rollout:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keelrl.nn import Normalizer, ObsNormalizers, Optimizer
+from keelrl.nn import Normalizer, ObsNormalizers, Optimizer, Policy
 
 _NOT_STATE = {"config", "obs_spec", "action_spec", "device", "_updater"}
 _DEEPEST = 16  # containers within containers; one that holds itself would never end
@@ -55,6 +55,13 @@ def normalizers_in(parts: Parts) -> list[tuple[str, ObsNormalizers]]:
         for name, part in module.named_modules()
         if isinstance(part, ObsNormalizers)
     ]
+
+
+def leader_of(path: str, policy: Policy) -> ObsNormalizers:
+    """The policy's normalizers that those at `path` would be a copy of."""
+    if path.endswith("_critic_view.normalizers"):
+        return policy._critic_view.normalizers if policy._critic_view else ObsNormalizers()
+    return policy.obs_normalizers
 
 
 def all_normalizers(modules: Iterable[nn.Module]) -> list[Normalizer]:

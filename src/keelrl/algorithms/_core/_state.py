@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from keelrl import tree
 from keelrl._capture import load_rng_state, rng_state
 from keelrl._support import is_ours, located
-from keelrl.algorithms._core._parts import attributes_of, leaves_within, normalizers_in
+from keelrl.algorithms._core._parts import attributes_of, leader_of, leaves_within, normalizers_in
 from keelrl.errors import CheckpointError
 from keelrl.nn import (
     PLAIN,
@@ -106,7 +106,7 @@ class State:
             warn_of_other_layers(module, state.get("layers", {}).get(path), f"self.{path}")
         for path, normalizers in normalizers_in(parts):
             if path in state.get("following", ()):
-                normalizers.follow(updater.algorithm.policy.obs_normalizers)
+                normalizers.follow(leader_of(path, updater.algorithm.policy))
         for path, optimizer in parts.optimizers.items():
             _load_optimizer(optimizer, optimizers[path])
         for path, weight in self._weights().items():

@@ -110,7 +110,9 @@ class Updater:
 
     def stay_on_device(self) -> None:
         if not self.is_on_device:
-            self.rng = self.algorithm.rng = DeviceRng(self.rng, self.algorithm.policy.device)
+            on_host, self.rng = self.rng, DeviceRng(self.rng, self.algorithm.policy.device)
+            if self.algorithm.rng is on_host:  # and not one that a user's `build` has put there
+                self.algorithm.rng = self.rng
             for normalizer in all_normalizers(self.parts.modules.values()):
                 normalizer._stays_on_device = True
 
@@ -138,7 +140,8 @@ class Updater:
     def update_normalizers(self, obs: Any) -> None:
         policy = self.algorithm.policy
         with self.learners.active():
-            if not self.is_on_device:
+            # A run that began on a device may go on with arrays.
+            if not (self.is_on_device and isinstance(tree.leaves(obs)[0], Tensor)):
                 policy.update_normalizers(obs)
             elif self._has_fed_normalizers or any(int(n.count) for n in all_normalizers([policy])):
                 self.capture(_update_normalizers)(policy, obs)

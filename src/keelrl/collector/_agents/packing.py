@@ -28,6 +28,8 @@ class Packer:
         return max(-(-(self._size - self._count) // self._shape[0]), 1)
 
     def add(self, moves: Moves) -> None:
+        if self._saved and "slot" not in moves:  # they were left over on the host
+            self.clear()
         if self._saved:  # whose structure only new moves can tell
             self._waiting, self._saved = [tree.from_leaves(moves, self._saved)], []
         self._waiting.append(moves)

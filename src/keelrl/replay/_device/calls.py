@@ -61,13 +61,16 @@ class DeviceCalls:
                 f"This replay buffer does not fit on {device}. Lower its capacity, or keep it on "
                 "the host with device=None."
             ) from error
+        self.set_capture("auto")
+
+    def set_capture(self, mode: str) -> None:
         calls: dict[str, Callable[..., Any]] = {
             "append": self._append,
             "sample": self._sample,
             "windows": self._windows,
             "prioritize": self._prioritize,
         }
-        self.captured = {name: Captured(call, "auto") for name, call in calls.items()}
+        self.captured = {name: Captured(call, mode) for name, call in calls.items()}
 
     def append(self, step: Sequence[Any]) -> None:
         """`step` is in the order of the staging views, and each tensor is `[env, ...]`."""
