@@ -18,9 +18,10 @@ ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / ".wheels"
 PACKAGES = (
     *("gymnasium", "farama-notifications", "cloudpickle", "tomli", "tomli-w", "packaging"),
+    *("pyelftools", "pefile", "macholib", "altgraph", "filelock"),
     *("pytest", "pluggy", "iniconfig", "pygments", "exceptiongroup", "pytest-xdist", "execnet"),
     *("hypothesis", "sortedcontainers", "rich", "markdown-it-py", "mdurl", "pettingzoo"),
-    *("rsl-rl-lib", "gitpython", "gitdb", "smmap"),
+    *("rsl-rl-lib", "gitpython", "gitdb", "smmap", "tensorboard", "protobuf", "absl-py", "pillow"),
     *("tensordict", "pyvers", "orjson", "importlib-metadata", "zipp"),
 )
 

@@ -30,7 +30,8 @@ TUTORIAL = {
     **{"steps": 60_000, "num_envs": 60, "rollout_steps": 100, "epochs": 30, "minibatch_size": 1600},
     **{"learning_rate": 3e-4, "anneal": False, "max_grad_norm": 1.0, "clip_range": 0.2},
     **{"gamma": 0.99, "gae_lambda": 0.9, "entropy_coef": 1e-4, "hidden": (256, 256)},
-    "normalize_advantage": False,
+    **{"normalize_advantage": False, "normalize_obs": False, "normalize_reward": False},
+    "value_coef": 1.0,
 }
 LEARNER_WORKS = {
     "PPO, 4,096 torch Pendulums": "ppo --backend torch --num-envs 4096 --steps 294912",

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from keelrl._capture import forget_recordings_of
 from keelrl.distributed._one_machine import OneMachine, is_one_machine
 from keelrl.errors import WorkerError
 from keelrl.nn import ALONE, Learners
@@ -92,6 +93,7 @@ class _Group(Learners):
 
     def close(self) -> None:
         """What outlives the run, such as its policy, is then alone."""
+        forget_recordings_of(_sum_operator(), self._number)  # NCCL would wait for their graphs
         del _groups[self._number]
         self.rank, self.count = 0, 1
         for hook in self._hooks:
