@@ -333,6 +333,21 @@ def test_info_is_that_of_the_episode_that_ended(make):
     assert [step.info["count"][0] for step in steps] == [1, 2, 3, 1]
 
 
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_info_that_no_tensor_can_hold_comes_as_an_array(mode):
+    class Reporting(TensorCounters):
+        def step(self, actions):
+            *results, info = super().step(actions)
+            for each in filter(None, (info, info.get("final_info"))):
+                each |= {"stats": {"count": each["count"]}, "name": np.array(["a", "b"])}
+            return *results, info
+
+    steps = play(make_env(Reporting(mode=mode), info_keys=["stats", "name", "count"]), 4)
+    assert [step.info["stats"][0] for step in steps] == [{"count": n} for n in (1, 2, 3, 1)]
+    assert [step.info["count"][0] for step in steps] == [1, 2, 3, 1]
+    assert steps[2].info["name"].tolist() == ["a", "b"]
+
+
 def test_a_misspelt_info_key_is_noticed():
     with pytest.warns(EnvWarning, match="Did you mean 'count'"):
         play(make_env(IsaacCounter, info_keys=["cuont"]), 1)

@@ -1,5 +1,7 @@
 """CartPole and Pendulum in torch against Gymnasium's, step by step from the same state."""
 
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -96,3 +98,12 @@ def test_what_has_no_torch_version_is_refused():
         make_env("Acrobot-v1", backend="torch")
     with pytest.raises(ValueError, match="Leave workers and Ray out"):
         make_env("CartPole-v1", num_envs=2, workers=2, backend="torch")
+
+
+@each_task
+def test_a_pickled_copy_goes_on_as_the_original_does(env_id):
+    env = make_env(env_id, num_envs=3, backend="torch")
+    env.reset(seed=0)
+    play(env, 2)
+    copied = pickle.loads(pickle.dumps(env))
+    assert play(copied, 30) == play(env, 30)

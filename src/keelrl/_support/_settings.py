@@ -78,7 +78,8 @@ class Setting:
         if self.container is None:
             return self._checked_entry(self.name, value)
         if not isinstance(value, (list, tuple)):
-            raise TypeError(f"{self.name} must be a list, such as [64, 64], but it is {value!r}.")
+            example = '["name"]' if self.kind is str else "[64, 64]"
+            raise TypeError(f"{self.name} must be a list, such as {example}, but it is {value!r}.")
         return self.container(self._checked_entry(f"Each entry of {self.name}", v) for v in value)
 
     def _checked_entry(self, name: str, value: Any) -> Any:

@@ -148,7 +148,7 @@ class SimulatorEnv(TensorEnv):
         if isinstance(value, (bool, int, float)):
             return torch.full((self.num_envs,), value, device=self.device)
         if not is_tensor(value):
-            if isinstance(value, Mapping) or np.asarray(value).dtype.kind not in "biuf":
+            if not is_numeric(value):
                 raise self._env_error(
                     None,
                     f"info[{key!r}] is a {type(value).__name__}, but on a device info_keys takes "
@@ -188,6 +188,12 @@ class SimulatorEnv(TensorEnv):
 
     def _kind(self) -> str:
         return type(unwrapped(self._env)).__name__
+
+
+def is_numeric(value: Any) -> bool:
+    if is_tensor(value):
+        return True
+    return not isinstance(value, Mapping) and np.asarray(value).dtype.kind in "biuf"
 
 
 def where(rows: Tensor, chosen: Tree, other: Tree) -> Tree:

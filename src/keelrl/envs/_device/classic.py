@@ -57,12 +57,16 @@ def _step_pendulum(state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tenso
     return torch.stack([angle, rate]), -cost, torch.zeros_like(cost, dtype=torch.bool)
 
 
-_CARTPOLE = _Task((0.05,) * 4, _step_cartpole, lambda state: torch.stack(state.unbind(), 1))
-_PENDULUM = _Task(
-    (math.pi, 1.0),
-    _step_pendulum,
-    lambda state: torch.stack([state[0].cos(), state[0].sin(), state[1]], 1),
-)
+def _observe_cartpole(state: Tensor) -> Tensor:
+    return torch.stack(state.unbind(), 1)
+
+
+def _observe_pendulum(state: Tensor) -> Tensor:
+    return torch.stack([state[0].cos(), state[0].sin(), state[1]], 1)
+
+
+_CARTPOLE = _Task((0.05,) * 4, _step_cartpole, _observe_cartpole)
+_PENDULUM = _Task((math.pi, 1.0), _step_pendulum, _observe_pendulum)
 _TASKS = {"CartPole-v0": _CARTPOLE, "CartPole-v1": _CARTPOLE, "Pendulum-v1": _PENDULUM}
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
-from keelrl._arrays import is_tensor, to_device
+from keelrl._arrays import is_tensor, to_device, to_numpy
 from keelrl.envs._adapter import unwrapped
-from keelrl.envs._device.adapter import SimulatorEnv, where
+from keelrl.envs._device.adapter import SimulatorEnv, is_numeric, where
 from keelrl.envs._device.logs import LogMeans
 from keelrl.envs._infos import column_of, entry_of, keys_of
 from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
@@ -157,11 +157,24 @@ class SameStepEnv(SimulatorEnv):
         if not self._info_keys:
             return {}
         now, final = self._entries(info), self._entries(entry_of(info, "final_info"))
+        objects = {
+            key: self._objects(key, now, final, ended)
+            for key in self._info_keys
+            if not (is_numeric(now.get(key, 0)) and is_numeric(final.get(key, 0)))
+        }
+        now, final = ({**each, **dict.fromkeys(objects, 0)} for each in (now, final))
         columns, finals = self._info_of(now), self._info_of(final)
         for key in final.keys() & columns.keys():
             others = columns[key] if key in now else torch.zeros_like(finals[key])
             columns[key] = where(ended, finals[key], others)
-        return columns
+        return columns | objects
+
+    def _objects(self, key: str, now: Any, final: Any, ended: Tensor) -> Any:
+        """An array of dicts or text, which no tensor can hold. This waits for the device."""
+        values, finals = (column_of(each, key, self.num_envs) for each in (now, final))
+        if values is None or finals is None:
+            return finals if values is None else values
+        return np.where(to_numpy(ended), finals, values)
 
     def _entries(self, info: Any) -> Mapping[str, Any]:
         if isinstance(info, Mapping):
