@@ -73,11 +73,12 @@ def vmas():
         rows[-1] += [x for run in runs for x in (score(run.policy, seed), run.train_seconds)]
         text = "TorchRL {:.2f} in {:.0f} s, keelrl {:.2f} in {:.0f} s, with TorchRL's settings "
         print(f"Seed {seed}: " + (text + "{:.2f} in {:.0f} s").format(*rows[-1]), flush=True)
-    their_score, theirs, our_score, ours, _, _ = map(median, zip(*rows, strict=True))
-    return [
-        verdict("Navigation's score", our_score, round(their_score, 2)),
-        verdict("TorchRL's time over keelrl's", theirs / ours, 2),
-    ]
+    their_score, theirs, *ours = map(median, zip(*rows, strict=True))
+    met = []
+    for name, (our_score, seconds) in {"The preset": ours[:2], "Equal settings": ours[2:]}.items():
+        met.append(verdict(f"{name}: score", our_score, round(their_score, 2)))
+        met.append(verdict(f"{name}: TorchRL's time over keelrl's", theirs / seconds, 2))
+    return met
 
 
 def learners():
