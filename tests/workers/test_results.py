@@ -116,7 +116,7 @@ class Wordy(Counter):
     ("source", "options", "error", "message"),
     [
         (Counter, {"workers": 3}, ValueError, "3 workers need an environment each"),
-        (Counter(), {}, ValueError, "live environment.*Give an id, or a factory"),
+        (Counter(), {}, ValueError, "live environment.*Give an id or a factory"),
         (holding_a_lock(), {}, TypeError, "cannot be sent.*lock.*inside the factory"),
         (lambda: gym.make_vec("CartPole-v1", 2), {}, ValueError, "returned a batch"),
         (Wordy, {}, TypeError, "Worker 0.*Text is not a supported space"),
