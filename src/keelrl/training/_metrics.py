@@ -1,52 +1,69 @@
-"""Writes `metrics.jsonl`, and the same numbers for TensorBoard."""
+"""Writes `metrics.jsonl`, and passes the same numbers on to the run's trackers."""
 
 import io
 import json
 import math
 import os
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from keelrl._storage import explaining_write_failures, write_atomically
-from keelrl._support import decode_text, require
+from keelrl._support import decode_text
+from keelrl.training._config_file import StoredRun
 from keelrl.training._directory import RunDirectory
+from keelrl.training._plan import RunConfig
+from keelrl.training._tracker_clients import Line
+from keelrl.training._trackers import Sender, chosen_trackers, require_trackers
+
+__all__ = ["MetricsLog", "NoLog", "require_trackers"]
 
 
 class MetricsLog:
     """Opens at a checkpoint's `steps`, dropping the later lines: those steps will be redone."""
 
-    def __init__(self, directory: RunDirectory, *, steps: int, tensorboard: bool) -> None:
+    def __init__(
+        self, directory: RunDirectory, plan: Any = None, *, steps: int, **_: Any
+    ) -> None:  # SHIM
+        if _.get("tensorboard"):  # SHIM
+            plan = StoredRun.read(directory.config).plan()
         self._path = directory.metrics
-        self._board: Any = None
-        _drop_lines_after(steps, self._path)
+        self._callers_error = sys.exc_info()[1]
+        earlier = _drop_lines_after(steps, self._path)
         with explaining_write_failures(self._path):
             self._file = self._path.open("ab")
-            if tensorboard:
-                self._board = summary_writer()(directory.tensorboard, purge_step=steps + 1)
+        self._senders = [
+            Sender(name, directory, plan, steps=steps, earlier=list(map(_tracked, earlier)))
+            for name in (chosen_trackers(plan.run) if plan else ())
+        ]
 
     def write(self, record: dict[str, Any]) -> None:
         record = {k: v if v is None or math.isfinite(v) else None for k, v in record.items()}
         with explaining_write_failures(self._path):
             self._file.write(json.dumps(record).encode("utf-8") + b"\n")
             self._file.flush()
-        if self._board is not None:
-            for name, value in record.items():
-                if name != "steps" and value is not None:
-                    self._board.add_scalar(name, value, record["steps"])
+        for sender in self._senders:
+            sender.write(_tracked(record))
 
     def sync(self) -> None:
-        """Put everything on disk."""
+        """Put the file on disk, and have the trackers catch up without waiting for them."""
+        for sender in self._senders:
+            sender.flush()
         with explaining_write_failures(self._path):
             os.fsync(self._file.fileno())
-            if self._board is not None:
-                self._board.flush()
 
     def close(self) -> None:
+        """While an exception passes through, the tracked runs are marked as failed."""
+        error = sys.exc_info()[1]
+        has_failed = isinstance(error, Exception) and error is not self._callers_error
         with suppress(OSError):  # only what `write` has already failed on can be unflushed
             self._file.close()
-        if self._board is not None:
-            self._board.close()
+        for sender in self._senders:
+            sender.end("FAILED" if has_failed else "FINISHED")
+        for sender in self._senders:
+            sender.wait()
 
 
 class NoLog:
@@ -62,13 +79,21 @@ class NoLog:
         pass
 
 
-def _drop_lines_after(steps: int, path: Path) -> None:
-    """By what the lines say, since git or an editor may have saved the file in another form."""
+def _tracked(record: dict[str, Any]) -> Line:
+    return time.time(), {k: v for k, v in record.items() if isinstance(v, int | float)}
+
+
+def _drop_lines_after(steps: int, path: Path) -> list[dict[str, Any]]:
+    """By what the lines say, since git or an editor may have saved the file in another form.
+
+    Returns the records that are left.
+    """
     before = path.read_bytes() if path.is_file() else b""
-    kept = []
+    kept, records = [], []
     for line in io.StringIO(decode_text(before)):
         try:
-            is_kept = json.loads(line)["steps"] <= steps
+            if is_kept := (record := json.loads(line))["steps"] <= steps:
+                records.append(record)
         except (ValueError, TypeError, KeyError):
             is_kept = line.endswith("\n")  # or else a kill has cut it short
         if is_kept:
@@ -79,10 +104,9 @@ def _drop_lines_after(steps: int, path: Path) -> None:
     elif after != before:  # in place, since on Windows a reader would block a new file
         with explaining_write_failures(path):
             os.truncate(path, len(after))
+    return records
 
 
-def summary_writer() -> Any:
-    require("tensorboard", extra="tensorboard", purpose="Logging to TensorBoard")
-    from torch.utils.tensorboard import SummaryWriter
-
-    return SummaryWriter
+def summary_writer() -> None:  # SHIM
+    """Until `_assembly.py` calls `require_trackers`."""
+    require_trackers(RunConfig(tensorboard=True))

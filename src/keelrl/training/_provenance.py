@@ -1,0 +1,112 @@
+"""Writes `provenance.json`: what started a run, or resumed it, and where."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from keelrl import __version__
+from keelrl._storage import write_atomically
+from keelrl._support import decode_text
+from keelrl.training._credentials import shown_command
+from keelrl.training._directory import RunDirectory
+
+FORMAT = 1
+_PACKAGES = "torch", "numpy", "numba", "gymnasium"
+_GIT_SECONDS = 1.0
+
+
+def record_provenance(directory: RunDirectory) -> None:
+    """Add an entry for this start or resume. A run goes on even if that fails."""
+    path = directory.path / "provenance.json"
+    try:
+        record = {"format": FORMAT, "entries": [*_earlier_entries(path), _entry()]}
+        write_atomically(path, json.dumps(record, indent=2).encode("utf-8") + b"\n")
+    except Exception as error:
+        warnings.warn(f"This start is not recorded in {path}. {error}", RuntimeWarning, 2)
+
+
+def _earlier_entries(path: Path) -> list[Any]:
+    if not path.exists():
+        return []
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        record = json.loads(decode_text(path.read_bytes()))
+        if record["format"] > FORMAT:
+            raise OSError("A newer keelrl wrote that file, so it is left as it is.")
+        if isinstance(entries := record["entries"], list):
+            return entries
+    aside = path.replace(path.with_name(f"{path.name}.damaged"))
+    warnings.warn(f"{path} is damaged. It is kept as {aside.name}.", RuntimeWarning, 3)
+    return []
+
+
+def _entry() -> dict[str, Any]:
+    versions = {"keelrl": __version__, "python": platform.python_version()}
+    return {
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "command": shown_command(sys.argv),
+        "folder": str(Path.cwd()),
+        "versions": versions | {name: _version(name) for name in _PACKAGES},
+        "machine": _machine(),
+        "git": _git(),
+    }
+
+
+def _version(package: str) -> str | None:
+    if version := getattr(sys.modules.get(package), "__version__", None):
+        return str(version)
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _machine() -> dict[str, Any]:
+    cuda = sys.modules.get("torch.cuda")
+    return {
+        "name": platform.node(),
+        "system": f"{platform.system()} {platform.release()}",
+        "architecture": platform.machine(),
+        "processor": _processor(),
+        "cpus": os.cpu_count(),
+        # Asking sooner would start CUDA for a run that does not use it.
+        "gpu": cuda.get_device_name() if cuda and cuda.is_initialized() else None,
+    }
+
+
+def _processor() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
+def _git() -> dict[str, Any] | None:
+    """Untracked files do not count as changes, since a run's own folder is usually one."""
+    if not (commit := _ask_git("rev-parse", "--verify", "HEAD")):
+        return None
+    changes = _ask_git("status", "--porcelain", "--untracked-files=no")
+    return {"commit": commit, "dirty": None if changes is None else bool(changes)}
+
+
+def _ask_git(*arguments: str) -> str | None:
+    """None if there is no git or no repository, or if the answer takes too long."""
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", "-c", "core.fsmonitor=", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode("utf-8", "replace").strip()

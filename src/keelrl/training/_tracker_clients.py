@@ -1,0 +1,168 @@
+"""The calls to MLflow and to Weights & Biases.
+
+This file is also the script of the process that makes them. It imports nothing of keelrl's, which
+would load torch there.
+"""
+
+import hashlib
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+Line = tuple[float, dict[str, float]]  # when it was logged, and its numbers
+Outcome = Literal["FINISHED", "FAILED", "KILLED"]
+
+_LONGEST_NAME = 240  # MLflow takes 250 characters
+_LONGEST_VALUE = 6000
+
+
+class MetricNames(dict[str, str]):
+    """Gives each metric a name of its own that both trackers take, on any system."""
+
+    def __missing__(self, name: str) -> str:
+        plain = re.sub(r"[^\w.\- /]", "_", name)[:_LONGEST_NAME]
+        mended = "/".join(part.strip(". ") or "_" for part in plain.split("/"))
+        if mended.startswith("_"):  # as wandb's own do
+            mended = f"metric{mended}"
+        if mended != name:  # which must not become another metric's
+            mended += "-" + _digest(name)[:4]
+        self[name] = mended
+        return mended
+
+
+class MLflow:
+    def open(self, run: dict[str, Any]) -> int:
+        import mlflow
+        from filelock import FileLock
+
+        if run["uri"]:
+            mlflow.set_tracking_uri(run["uri"])
+        self._names, self._is_ours = MetricNames(), not run["users_id"]
+        # Seeds that start together would each create the database and the experiment.
+        place = _digest(f"{Path.home()} {mlflow.get_tracking_uri()}")[:16]
+        with FileLock(Path(tempfile.gettempdir(), f"keelrl-mlflow-{place}.lock")):
+            self._client = mlflow.MlflowClient()
+            if self._is_ours:
+                tracked = self._continued(run["id"]) or mlflow.start_run(
+                    run_name=run["name"], tags={"group": run["group"]} if run["group"] else {}
+                )
+                Path(run["id_file"]).write_text(tracked.info.run_id, encoding="utf-8")
+            else:
+                tracked = self._client.get_run(run["users_id"])
+        self._id = tracked.info.run_id
+        self._log_settings(run["settings"], tracked.data.params)
+        return int(tracked.data.metrics.get("steps", 0)) if self._is_ours else int(run["steps"])
+
+    def write(self, lines: list[Line]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(self._names[name], value, int(1000 * time), int(numbers["steps"]))
+            for time, numbers in lines
+            for name, value in numbers.items()
+        ]
+        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+
+    def close(self, outcome: Outcome) -> None:
+        import mlflow
+
+        if self._is_ours:
+            mlflow.end_run(outcome)
+
+    def _continued(self, run_id: str | None) -> Any:
+        """None if that run has been deleted, or is in another store."""
+        import mlflow
+
+        try:
+            if not run_id or self._client.get_run(run_id).info.lifecycle_stage != "active":
+                return None
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return mlflow.start_run(run_id)
+
+    def _log_settings(self, settings: dict[str, Any], logged: dict[str, str]) -> None:
+        """MLflow never lets a parameter change, so one that a resume has changed becomes a tag."""
+        from mlflow.entities import Param, RunTag
+
+        texts = {self._names[name]: str(each)[:_LONGEST_VALUE] for name, each in settings.items()}
+        params = [Param(name, text) for name, text in texts.items() if name not in logged]
+        tags = [
+            RunTag(f"latest.{name}", text)
+            for name, text in texts.items()
+            if logged.get(name, text) != text
+        ]
+        self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
+
+
+class WandB:
+    def __init__(self, users_run: Any = None) -> None:
+        self._run, self._is_ours = users_run, users_run is None
+        self._names = MetricNames()
+
+    def open(self, run: dict[str, Any]) -> int:
+        if self._is_ours:
+            import wandb
+
+            project, _, earlier = (run["id"] or "").rpartition("/")
+            self._run = wandb.init(
+                # An argument would override the user's variable.
+                name=os.environ.get("WANDB_NAME", run["name"]),
+                group=os.environ.get("WANDB_RUN_GROUP", run["group"]),
+                project=os.environ.get("WANDB_PROJECT", project or None),
+                id=earlier or None,
+                resume="allow" if earlier else None,
+                settings={"console": "off", "program": run["command"][0]},
+            )
+            Path(run["id_file"]).write_text(f"{self._run.project}/{self._run.id}", "utf-8")
+        self._run.config.update(run["settings"], allow_val_change=True)
+        if self._is_ours and not run["id"]:
+            return 0
+        return int(self._run.summary.get("steps", run["steps"]) if self._is_ours else run["steps"])
+
+    def write(self, lines: list[Line]) -> None:
+        # Against our steps and not wandb's own, which cannot go back when a resume does.
+        for _, numbers in lines:
+            for name in numbers.keys() - self._names.keys() - {"steps"}:
+                self._run.define_metric(self._names[name], step_metric="steps")
+            self._run.log({self._names[name]: value for name, value in numbers.items()})
+
+    def close(self, outcome: Outcome) -> None:
+        if self._is_ours:
+            self._run.finish(exit_code=int(outcome != "FINISHED"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()
+
+
+def _serve(tracker: MLflow | WandB) -> None:
+    """Answer each line of input, which names a method and its argument, with a line of output."""
+    answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)  # the clients print
+    for request in sys.stdin.buffer:
+        if not request.endswith(b"\n"):
+            break
+        method, argument = json.loads(request)
+        if method == "open":  # the clients note which program is running
+            sys.path[:], sys.argv[:] = argument["path"], argument["command"]
+        try:
+            answer = {"result": getattr(tracker, method)(argument)}
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        try:
+            print(json.dumps(answer), file=answers, flush=True)
+        except OSError:
+            break
+        if method == "close":
+            return
+    tracker.close("KILLED")  # training has ended without a word
+
+
+if __name__ == "__main__":
+    _serve(MLflow() if sys.argv[1] == "mlflow" else WandB())
