@@ -18,6 +18,7 @@ class PQNConfig(OnPolicyConfig):
     max_grad_norm: float = 10.0
     hidden: tuple[int, ...] = (128, 128)
     critic_hidden: tuple[int, ...] | None = fixed(None)
+    critic_warmup: int = fixed(0)
     activation: str = "relu"
     entropy_coef: float = fixed(0.0)
     value_coef: float = fixed(1.0)

@@ -24,7 +24,7 @@ from keelrl.nn._layers import layers_of, warn_of_other_layers
 from keelrl.nn._learners import ALONE, Learners, active_learners
 from keelrl.nn._mlp import ACTIVATIONS, MLP
 from keelrl.nn._normalizer import Normalizer, ObsNormalizers
-from keelrl.nn._optimizers import OPTIMIZERS, Adam, Optimizer
+from keelrl.nn._optimizers import OPTIMIZERS, Adam, Optimizer, holding
 from keelrl.nn._policy import Policy, has_own_explore
 from keelrl.nn._policy_file import KINDS, Preprocessing, restored
 from keelrl.nn._precision import PRECISIONS, autocast_for, tf32_products, without_autocast

@@ -6,7 +6,9 @@ value is read into Python, so a step can be captured and never waits for a GPU.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -22,6 +24,17 @@ from keelrl.nn._precision import without_autocast
 _EPSILON = 1e-5
 # An idle weight's moments decay into subnormal numbers, which are a hundred times slower.
 _NEGLIGIBLE = 1e-30
+_held: ContextVar[frozenset[int]] = ContextVar("held", default=frozenset())
+
+
+@contextmanager
+def holding(ids: frozenset[int]) -> Iterator[None]:
+    """Within this, a step brings the moments of these parameters up to date, but leaves them."""
+    token = _held.set(ids)
+    try:
+        yield
+    finally:
+        _held.reset(token)
 
 
 class Optimizer(ABC):
@@ -78,9 +91,9 @@ class Optimizer(ABC):
                 "torch.no_grad() and without detach()."
             )
         with without_autocast(loss.device):
-            return self._descend(torch.autograd.grad(loss, learning, allow_unused=True), learning)
+            return self._descend(torch.autograd.grad(loss, learning, allow_unused=True))
 
-    def _descend(self, gradients: Sequence[Tensor | None], learning: list[Tensor]) -> Tensor:
+    def _descend(self, gradients: Sequence[Tensor | None]) -> Tensor:
         if all(part is None for part in gradients):
             raise ValueError(
                 "The loss depends on none of this optimizer's parameters, so nothing would learn. "
@@ -105,9 +118,10 @@ class Optimizer(ABC):
             change = self._change(gradient)
             if self._rate_factor is not None:
                 change = change * self._rate_factor
-            changes = torch.split(change, self._sizes)
-            pairs = zip(self._parameters, changes, strict=True)
-            _subtract(learning, [part.view_as(p) for p, part in pairs if p.requires_grad])
+            pairs = zip(self._parameters, torch.split(change, self._sizes), strict=True)
+            held = _held.get()
+            if moving := [(p, part) for p, part in pairs if p.requires_grad and id(p) not in held]:
+                _subtract([p for p, _ in moving], [part.view_as(p) for p, part in moving])
         return norm
 
     def state_dict(self) -> dict[str, Any]:

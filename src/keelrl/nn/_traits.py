@@ -26,6 +26,8 @@ class Traits:
     fetches_mask: bool = False
     recurrent: str | None = None
     recurrent_size: int = 64
+    gsde: bool = False
+    gsde_steps: int = 0
     critic_obs_spec: Spec | None = None
     critic_keys: tuple[str, ...] = ()
 

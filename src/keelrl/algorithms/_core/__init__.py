@@ -1,7 +1,9 @@
 """The base classes, and what they do for every algorithm.
 
 _algorithm    what all share; _on_policy, _off_policy and _offline are the three families
-_updater      runs a gradient step: network modes, capture, and the checks of its results
+_config       the settings of all; _policy_checks holds the policy to them
+_warmup       holds the actor still while the critics catch up
+_updater      runs a gradient step: network modes and capture; _results checks what it returns
 _rates        anneals each optimizer from its own learning rate
 _parts        finds an algorithm's modules and optimizers
 _state        saves and restores its attributes
@@ -9,7 +11,8 @@ _constants    the Python values that a recording would freeze
 _estimator    values a rollout; _samples cuts it into minibatches
 """
 
-from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
+from keelrl.algorithms._core._algorithm import Algorithm
+from keelrl.algorithms._core._config import AlgorithmConfig
 from keelrl.algorithms._core._off_policy import (
     BatchAlgorithm,
     BatchConfig,

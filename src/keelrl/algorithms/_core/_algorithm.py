@@ -1,8 +1,7 @@
-"""What all algorithms share: settings, a policy, and a state that is saved."""
+"""What all algorithms share: a config, a policy, and a state that is saved."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -10,89 +9,39 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from keelrl._capture import MODES, refuse
+from keelrl._capture import refuse
 from keelrl._random import derive_seed
 from keelrl._support import (
-    Settings,
-    capability,
     fraction,
     is_ours,
     located,
     require_storable,
-    setting,
     settings_of,
     source_of,
-    unknown_name,
     whole_number,
 )
+from keelrl.algorithms._core._config import AlgorithmConfig
 from keelrl.algorithms._core._constants import names_read
 from keelrl.algorithms._core._parts import all_normalizers, leader_of, normalizers_in, weights_in
+from keelrl.algorithms._core._policy_checks import check_policy, traits_to_ask
 from keelrl.algorithms._core._updater import Updater
 from keelrl.nn import (
-    ACTIVATIONS,
     DEFAULT_LOG_STD,
     OPTIMIZERS,
-    PRECISIONS,
     ActorCritic,
     Adam,
     Network,
     Policy,
-    QPolicy,
-    Traits,
-    asked_traits,
     asking_for,
-    has_own_explore,
     keep_heap,
-    missing_mask,
-    require_fit,
     resolve_device,
     seeded,
     usual_defaults,
     usual_modes,
 )
-from keelrl.specs import as_spec, leaf_specs, mask_frames
+from keelrl.specs import as_spec
 
 PolicyT = TypeVar("PolicyT", bound=Policy)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AlgorithmConfig(Settings):
-    rollout_steps: int = setting(128, "steps in each environment between updates", at_least=1)
-    learning_rate: float = setting(3e-4, "the optimizer's step size", above=0, at_most=1e30)
-    anneal: bool = setting(False, "lower each learning rate linearly to zero over the run")
-    max_grad_norm: float = setting(0.5, "clip the gradient to this norm; 0 never clips", at_least=0)
-    gamma: float = setting(0.99, "the discount factor", at_least=0, at_most=1)
-    normalize_obs: bool = setting(True, "standardize observations that are not images or discrete")
-    replace_outliers: bool = setting(
-        True, "replace a rare observation or reward that is far beyond the others"
-    )
-    frame_stack: int = setting(
-        1, "how many of the latest observations the policy sees", at_least=1, at_most=1024
-    )
-    hidden: tuple[int, ...] = setting(
-        (64, 64), "the widths of each MLP's hidden layers", at_least=1, at_most=2**15
-    )
-    critic_hidden: tuple[int, ...] | None = setting(
-        None, "those of the critics, if they differ", at_least=1, at_most=2**15
-    )
-    activation: str = setting("tanh", "the hidden layers' activation", choices=ACTIVATIONS)
-    recurrent: str | None = setting(None, "give the policy a memory", choices=("gru", "lstm"))
-    recurrent_size: int = setting(64, "the width of that memory", at_least=1, at_most=2**13)
-    sequence_length: int = setting(
-        16, "the steps that its gradients flow back through", at_least=1, at_most=2**12
-    )
-    masked: bool | None = setting(
-        None, 'take only legal actions; by default, if there is an obs["action_mask"]'
-    )
-    critic_keys: tuple[str, ...] | None = setting(
-        None, "entries of the observation for the critic alone; by default, Isaac Lab's critic"
-    )
-    precision: str = setting(
-        "float32", "the arithmetic of updates; the others are faster on a GPU", choices=PRECISIONS
-    )
-    capture: str = setting(
-        "auto", "replay updates as machine code; auto leaves your own code eager", choices=MODES
-    )
 
 
 class Algorithm:
@@ -140,7 +89,7 @@ class Algorithm:
         self.obs_spec, self.action_spec = as_spec(obs_spec), as_spec(action_spec)
         self.device = resolve_device(device)
         self.rng = np.random.default_rng(derive_seed(seed, "updates"))
-        with seeded(derive_seed(seed, "critics"), self.device), asking_for(self._traits_to_ask()):
+        with seeded(derive_seed(seed, "critics"), self.device), asking_for(traits_to_ask(self)):
             self._updater = Updater(self, seed, network)
             self.build()
             self._finish_building()
@@ -279,32 +228,9 @@ class Algorithm:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.obs_spec}, {self.action_spec}, {self.config})"
 
-    def _traits_to_ask(self) -> Traits:
-        masked, recurrent = (capability(self.config, name) for name in ("masked", "recurrent"))
-        if masked and mask_frames(self.obs_spec, self.action_spec) is None:
-            raise ValueError(missing_mask(self.obs_spec, self.action_spec))
-        return replace(
-            asked_traits.get(),
-            critic_keys=self._critic_keys(),
-            masked=masked is not False,
-            fetches_mask=bool(masked),
-            recurrent=recurrent or None,
-            recurrent_size=self.config.recurrent_size if recurrent else Traits.recurrent_size,
-        )
-
-    def _critic_keys(self) -> tuple[str, ...]:
-        keys, asked = tuple(capability(self.config, "critic_keys") or ()), asked_traits.get()
-        if not keys or keys == asked.critic_keys:  # a saved policy's spec has them taken out
-            return keys
-        parts = leaf_specs(self.obs_spec)
-        if not isinstance(parts, dict) or parts.keys() <= set(keys):
-            raise ValueError(
-                f"critic_keys needs a dict of observations with other entries for the actor, but "
-                f"they are {self.obs_spec}. Leave critic_keys out."
-            )
-        if unknown := [key for key in keys if key not in parts]:
-            raise ValueError(f"critic_keys: {unknown_name('entry', unknown[0], parts)}")
-        return keys
+    def _is_before(self, steps: int) -> bool:
+        """Whether the next update belongs to the run's first `steps`, as the run counts them."""
+        return self._updater.count < steps
 
     def _after_step(self, results: Any) -> dict[str, Tensor]:
         """A base class's own part of each gradient step, and any more results."""
@@ -327,7 +253,7 @@ class Algorithm:
 
     def _finish_building(self) -> None:
         policy, updater = self.policy, self._updater
-        self._check_policy()
+        check_policy(self)
         for module in updater.parts.modules.values():
             module.to(self.device)
         for normalizer in all_normalizers(updater.parts.modules.values()):
@@ -348,45 +274,6 @@ class Algorithm:
             }
         updater.join_learners()
         updater.note_built()
-
-    def _check_policy(self) -> None:
-        policy = self.policy
-        if not isinstance(policy, Policy):
-            raise TypeError(
-                located(
-                    self.build,
-                    f"self.policy must be a keelrl.nn.Policy, but it is a {type(policy).__name__}. "
-                    "Subclass Policy or ActorCritic, or pass your module as network=.",
-                )
-            )
-        try:
-            require_fit(policy, self.obs_spec, self.action_spec)
-        except ValueError as error:
-            raise ValueError(located(self.build, str(error))) from None
-        parts = self._updater.parts
-        held = {id(w) for optimizer in parts.optimizers.values() for w in weights_in(optimizer)}
-        reachable = {id(w) for module in parts.modules.values() for w in module.parameters()}
-        learns = any(id(weight) in held for weight in policy.parameters())
-        if not learns and any(id(w) in held - reachable for w in self._updater.replaced_weights):
-            problem = (
-                "self.policy was replaced after its optimizer was made, so it would not learn."
-            )
-            raise ValueError(located(self.build, f"{problem} Set it before super().build()."))
-        if self._updater.network is not None and not policy._has_own_network:
-            problem = "A network was given, but the policy that build made does not use it."
-            raise ValueError(located(self.build, f"{problem} Make it with self.make_policy."))
-        if asked_traits.get().critic_obs_spec and policy._critic_view is None:
-            problem = f"central_critic is set, but a {type(policy).__name__} has no critic."
-            raise ValueError(f"{problem} Use an ActorCritic, or leave central_critic out.")
-        if asked_traits.get().recurrent and (not policy._state_size or has_own_explore(policy)):
-            problem = (
-                f"recurrent is set, but a {type(policy).__name__} cannot have a memory. It needs "
-                "the encoder from build_encoder, and sample_actions in place of its own explore."
-            )
-            raise ValueError(located(type(policy), problem))
-        if not isinstance(policy, QPolicy) and self.exploration_rate(0.0) is not None:
-            problem = "exploration_rate is for a QPolicy. For another, override set_exploration."
-            raise TypeError(located(self.exploration_rate, problem))
 
 
 def _if_unused(normalizers: Any) -> dict[str, Any]:

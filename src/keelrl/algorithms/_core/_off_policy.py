@@ -1,5 +1,6 @@
 """The base of algorithms that learn from a replay buffer, and what offline ones share with them."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 from keelrl import tree
 from keelrl._random import derive_seed
 from keelrl._support import capability, located, setting
-from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
+from keelrl.algorithms._core._algorithm import Algorithm
+from keelrl.algorithms._core._config import AlgorithmConfig, delegated
 from keelrl.nn import Policy, QPolicy, SquashedActor, to_tensor
 from keelrl.records import Batch
 from keelrl.replay import STRATEGIES, Prioritized, ReplayBuffer
@@ -149,6 +151,19 @@ class OffPolicyAlgorithm(BatchAlgorithm):
     def default_policy(self) -> Policy:
         is_discrete = isinstance(self.action_spec, Discrete)
         return self.make_policy(QPolicy if is_discrete else SquashedActor)
+
+    def _is_before(self, steps: int) -> bool:
+        return bool(self._updater.count < self.config._updates_by(steps))
+
+    def _finish_building(self) -> None:
+        super()._finish_building()
+        if 0 < (steps := delegated(self, "critic_warmup") or 0) <= self.config.warmup_steps:
+            warnings.warn(
+                f"critic_warmup is {steps:,}, so it is over before learning starts, at "
+                f"warmup_steps = {self.config.warmup_steps:,}. Make it the larger of the two.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 def _part_of(batch: Batch, rank: int, count: int) -> Batch:

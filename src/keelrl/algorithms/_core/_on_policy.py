@@ -11,7 +11,8 @@ from keelrl._arrays import like, to_numpy
 from keelrl._capture import refuse
 from keelrl._support import capability, located, setting, whole_number
 from keelrl.algorithms._core._advantages import advantages_and_targets, scaled_rewards
-from keelrl.algorithms._core._algorithm import Algorithm, AlgorithmConfig
+from keelrl.algorithms._core._algorithm import Algorithm
+from keelrl.algorithms._core._config import AlgorithmConfig
 from keelrl.algorithms._core._estimator import Estimator
 from keelrl.algorithms._core._rates import adapt, adapting
 from keelrl.algorithms._core._samples import count_of, shuffled, shuffled_sequences, step_id_in
@@ -87,6 +88,7 @@ class OnPolicyAlgorithm(Algorithm):
             else:
                 results = updater.learn_in_python(tensors)
         self._update_normalizers()
+        updater.transitions += tensors.reward.numel() * updater.learners.count  # type: ignore[attr-defined]
         results.pop("td_error", None)
         return updater.report(results)
 
@@ -186,6 +188,9 @@ class OnPolicyAlgorithm(Algorithm):
             self._rate_factor = adapting(self._updater.parts.optimizers, self.device)
         super()._finish_building()
 
+    def _is_before(self, steps: int) -> bool:
+        return self._updater.transitions < steps
+
     def _after_step(self, results: Any) -> dict[str, torch.Tensor]:
         if not capability(self.config, "adaptive_kl"):
             return {}
@@ -195,7 +200,8 @@ class OnPolicyAlgorithm(Algorithm):
             raise ValueError(located(self.learn, f"{problem} Return it, or leave adaptive_kl out."))
         config, updater = self.config, self._updater
         kl = updater.learners.mean(kl.detach().float().reshape(()))
-        adapt(self._rate_factor, kl, config.adaptive_kl, config.learning_rate)
+        if not updater.held:  # an actor that stands still would drive the rate to its limit
+            adapt(self._rate_factor, kl, config.adaptive_kl, config.learning_rate)
         first = next(iter(updater.parts.optimizers.values()))
         return {"learning_rate": first._rate.tensor * self._rate_factor}
 

@@ -69,6 +69,17 @@ def all_normalizers(modules: Iterable[nn.Module]) -> list[Normalizer]:
     return [part for part in parts if isinstance(part, Normalizer)]
 
 
+def buffers_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Those of these very modules that a gradient step may change, as batch normalization does."""
+    return [
+        buffer
+        for module in modules
+        if not isinstance(module, Normalizer)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
 def leaves_within(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (dict, list, tuple, deque)) and depth < _DEEPEST:
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):

@@ -78,6 +78,7 @@ class State:
             **rng_state(updater.rng),
             "updates": updater.count,
             "rollouts": updater.rollouts,
+            "transitions": updater.transitions,
             "following": [path for path, each in normalizers_in(parts) if each.is_following],
             "learning_rates": updater.rates.state_dict(parts.optimizers),
             "gradients": {
@@ -113,7 +114,9 @@ class State:
             saved = state["gradients"].get(path)
             weight.grad = None if saved is None else torch.tensor(saved).to(weight)
         updater.set_count(state["updates"])
-        updater.rollouts = state.get("rollouts", 0)
+        updater.rollouts, updater.transitions = (
+            state.get(n, 0) for n in ("rollouts", "transitions")
+        )
         self._load_attributes(state)
         if "device_rng" in state:
             updater.stay_on_device()

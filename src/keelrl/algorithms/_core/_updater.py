@@ -8,10 +8,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from numbers import Real
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,6 +31,7 @@ from keelrl._capture import (
     refuse,
 )
 from keelrl._support import capability, fraction, is_ours, located, whole_number
+from keelrl.algorithms._core._config import delegated
 from keelrl.algorithms._core._constants import (
     constants_of,
     global_draws,
@@ -40,8 +40,10 @@ from keelrl.algorithms._core._constants import (
 )
 from keelrl.algorithms._core._parts import Parts, all_normalizers, weights_in
 from keelrl.algorithms._core._rates import LearningRates, first_rate
+from keelrl.algorithms._core._results import author_of, checked_results
 from keelrl.algorithms._core._samples import Minibatches
 from keelrl.algorithms._core._state import State
+from keelrl.algorithms._core._warmup import Held
 from keelrl.errors import DivergedError
 from keelrl.nn import (
     Optimizer,
@@ -67,6 +69,8 @@ class Updater:
         step_name: The algorithm's method that is one update, and is captured.
         periods: The arguments that `every` has had. Each set of them that is due at once gets a
             recording of its own, since a recording holds no branch.
+        transitions: On-policy, those of the rollouts that it has learned from, over all learners.
+        held: During `critic_warmup`, what must not change. Those steps have their own recordings.
     """
 
     def __init__(self, algorithm: Algorithm, seed: int, network: Network | None) -> None:
@@ -76,7 +80,9 @@ class Updater:
         self.precision = _precision_of(algorithm.config)
         self._has_fed_normalizers = False
         self.step_name = "learn_minibatch" if hasattr(algorithm, "learn_minibatch") else "learn"
-        self.count = self.rollouts = 0
+        self.count = self.rollouts = self.transitions = 0
+        self.held: Held | None = None
+        self._critic_warmup = 0
         self.is_between_steps = False  # in a `learn` that leaves them to `learn_minibatch`
         self.unseen_obs: Any = None  # on-policy, a rollout's, until the normalizers have them
         self.replaced_weights: list[Tensor] = []  # of a policy that `build` has replaced
@@ -93,7 +99,7 @@ class Updater:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own recordings."""
-        return {**vars(self), "captured": {}}
+        return {**vars(self), "captured": {}, "held": None}
 
     @property
     def parts(self) -> Parts:
@@ -157,17 +163,31 @@ class Updater:
         self.replaced_weights = []
         self.rates.full_rates(self.parts.optimizers)
         self.state.note_built()
+        self._read_config()
 
     def set_count(self, count: int) -> None:
         self.count = count
         self._replayed.fill_(count)
 
     def anneal(self, progress: float) -> None:
-        config, optimizers = self.algorithm.config, self.parts.optimizers
+        """Set what changes over the run, for an update at this share of it."""
+        algorithm, config, optimizers = self.algorithm, self.algorithm.config, self.parts.optimizers
         if config is not self._config:  # settings are constants of a recording
             self.rates.replace(optimizers, self._config.learning_rate, config.learning_rate)
-            self.captured, self._config, self.precision = {}, config, _precision_of(config)
+            self.captured, self._config = {}, config
+            self._read_config()
         self.rates.anneal(optimizers, 1 - fraction("progress", progress) if config.anneal else 1.0)
+        is_warming_up = self._critic_warmup and algorithm._is_before(self._critic_warmup)
+        self.held = (self.held or Held.of(algorithm, self.parts)) if is_warming_up else None
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        return self.held.still() if self.held else nullcontext()
+
+    def _read_config(self) -> None:
+        self.precision = _precision_of(self._config)
+        self._critic_warmup = delegated(self.algorithm, "critic_warmup") or 0
+        if self._critic_warmup:  # now, so that it is refused before the run begins
+            self.held = Held.of(self.algorithm, self.parts)
 
     def capture(self, function: Callable[..., ResultT]) -> Captured[..., ResultT]:
         """`function`, replayed as `config.capture` says."""
@@ -228,10 +248,10 @@ class Updater:
 
     def learn_in_python(self, rollout: Any) -> dict[str, Any]:
         """Call a `learn` that is expected to take its steps through `fit`."""
-        before, self.is_between_steps = self.count, True
+        algorithm, before, self.is_between_steps = self.algorithm, self.count, True
         try:
-            with torch.enable_grad():
-                results = self.checked(self.algorithm.learn(rollout), self.algorithm.learn)
+            with torch.enable_grad(), self.warming_up():
+                results = checked_results(algorithm, algorithm.learn(rollout), algorithm.learn)
         finally:
             self.is_between_steps = False
         self.rollouts += 1
@@ -240,8 +260,8 @@ class Updater:
         return results
 
     def recorded(self, batch: Any, due: tuple[int, ...]) -> Replay | None:
-        """The recording of a step at which these periods are due, if there is one."""
-        step = self.captured.get(_step.__name__)
+        """The recording of a step at which these periods are due, if one serves from now on."""
+        step = None if self.held else self.captured.get(_step.__name__)
         return None if step is None else step.recorded(batch, None, due, self._constants())
 
     @contextmanager
@@ -269,31 +289,6 @@ class Updater:
         if before:
             warn_of_global_draws(before, algorithm.learn)
 
-    def checked(self, results: Any, method: Callable[..., Any]) -> dict[str, Any]:
-        """What `method` returned, detached, with each scalar of shape ()."""
-        name = method.__qualname__
-        if not isinstance(results, dict) or not all(isinstance(key, str) for key in results):
-            problem = f"{name} must return a dict of scalars, not a {type(results).__name__}."
-            raise TypeError(located(method, f'{problem} Return {{"loss": loss}}, or {{}}.'))
-        checked = {}
-        for key, value in results.items():
-            if isinstance(value, Tensor) and key == "td_error":
-                checked[key] = value.detach()
-            elif isinstance(value, Tensor) and value.numel() == 1:
-                checked[key] = value.detach().reshape(()) if value.ndim else value.detach()
-            elif isinstance(value, Real) and key != "td_error":
-                checked[key] = float(value)  # type: ignore[assignment]
-            else:
-                given = (
-                    f"has shape {tuple(value.shape)}"
-                    if hasattr(value, "shape")
-                    else f"is {value!r}"
-                )
-                wanted = "a tensor" if key == "td_error" else "one number, such as its mean,"
-                problem = f"The result {key!r} of {name} {given}. Return {wanted} in its place."
-                raise TypeError(located(self.author_of(method), problem))
-        return checked
-
     def report(self, results: dict[str, Any]) -> dict[str, float]:
         """Bring the learners' means to the host in one transfer, and stop on divergence."""
         device = self._replayed.device
@@ -320,7 +315,8 @@ class Updater:
 
     def _constants(self) -> Hashable:
         """So that a number which is set between updates gets a new recording."""
-        return self._generation, *sorted(constants_of(self.algorithm, self._read - self.changed))
+        numbers = sorted(constants_of(self.algorithm, self._read - self.changed))
+        return self._generation, self.held is None, *numbers
 
     @contextmanager
     def noting_constants(self) -> Iterator[None]:
@@ -334,9 +330,7 @@ class Updater:
         self.changed |= {name for name, _ in before ^ snapshot()}
 
     def author_of(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """Our own methods pass on what a user's loss has returned."""
-        losses = (getattr(self.algorithm, n, method) for n in ("loss", "critic_loss", "actor_loss"))
-        return next((f for f in (method, *losses) if callable(f) and not is_ours(f)), method)
+        return author_of(self.algorithm, method)
 
 
 def _step(
@@ -352,6 +346,7 @@ def _step(
             module.train()
         with (
             torch.enable_grad(),
+            updater.warming_up(),
             updater.noting_constants() if is_recording() else nullcontext(),
             autocast_for(updater.precision, algorithm.device),
         ):
@@ -365,7 +360,7 @@ def _step(
         refuse(
             f"it changes self.{min(updater.changed)} in Python. Change a tensor in place instead"
         )
-    return updater.checked(results, method) | more_results
+    return checked_results(algorithm, results, method) | more_results
 
 
 def _update_normalizers(policy: Policy, obs: Any) -> None:
