@@ -24,11 +24,14 @@ class DQNConfig(OffPolicyConfig):
     dueling: bool = setting(False, "learn the state's value apart from each action's advantage")
     huber_delta: float = setting(1.0, "errors past this count linearly, not squared", above=0)
     target_every: int = setting(250, "gradient steps between copies to the target", at_least=1)
+    initial_epsilon: float = setting(
+        1.0, "the first probability of a random action", at_least=0, at_most=1
+    )
     final_epsilon: float = setting(
         0.05, "the final probability of a random action", at_least=0, at_most=1
     )
     exploration_fraction: float = setting(
-        0.2, "the share of the run over which that probability falls from 1", above=0, at_most=1
+        0.2, "the share of the run over which that probability falls", above=0, at_most=1
     )
 
 
@@ -49,7 +52,7 @@ class DQN(OffPolicyAlgorithm):
 
     def exploration_rate(self, progress: float) -> float:
         left = max(1 - progress / self.config.exploration_fraction, 0)
-        return left + (1 - left) * self.config.final_epsilon
+        return left * self.config.initial_epsilon + (1 - left) * self.config.final_epsilon
 
     def learn(self, batch: Batch) -> dict[str, Tensor]:
         results = self.gradient_step(self.optimizer, self.loss, batch)

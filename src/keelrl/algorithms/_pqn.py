@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from keelrl import Rollout
-from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, fixed, setting
+from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, Schedule, fixed, setting
 from keelrl.nn import QPolicy
 
 
@@ -21,9 +21,11 @@ class PQNConfig(OnPolicyConfig):
     critic_warmup: int = fixed(0)
     activation: str = "relu"
     entropy_coef: float = fixed(0.0)
+    entropy_coef_schedule: Schedule = fixed(None)
     value_coef: float = fixed(1.0)
     normalize_advantage: bool = fixed(False)
     adaptive_kl: float = fixed(0.0)
+    target_kl: float | None = fixed(None)
     central_critic: bool = fixed(False)
     log_std: float = fixed(0.0)
     epochs: int = setting(4, "passes over each rollout", at_least=1)
@@ -31,11 +33,14 @@ class PQNConfig(OnPolicyConfig):
     q_lambda: float = setting(
         0.65, "from 0, for one-step targets, to 1, for whole returns", at_least=0, at_most=1
     )
+    initial_epsilon: float = setting(
+        1.0, "the first probability of a random action", at_least=0, at_most=1
+    )
     final_epsilon: float = setting(
         0.05, "the final probability of a random action", at_least=0, at_most=1
     )
     exploration_fraction: float = setting(
-        0.2, "the share of the run over which that probability falls from 1", above=0, at_most=1
+        0.2, "the share of the run over which that probability falls", above=0, at_most=1
     )
 
 
@@ -57,7 +62,7 @@ class PQN(OnPolicyAlgorithm):
 
     def exploration_rate(self, progress: float) -> float:
         left = max(1 - progress / self.config.exploration_fraction, 0)
-        return left + (1 - left) * self.config.final_epsilon
+        return left * self.config.initial_epsilon + (1 - left) * self.config.final_epsilon
 
     def learn(self, rollout: Rollout) -> dict[str, Tensor]:
         """Fit Q to the returns of Peng's Q(lambda), which are computed once for each rollout.
