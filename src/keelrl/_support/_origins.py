@@ -40,7 +40,7 @@ def source_of(kind: type) -> str | None:
     if getattr(module, kind.__name__, None) is not kind:
         return None
     path = Path(getattr(module, "__file__", None) or "").resolve()
-    if path.suffix != ".py" or not path.is_file():
+    if is_ours(kind) or path.suffix != ".py" or not path.is_file():
         by_file = False
     elif kind.__module__ == "__main__":
         by_file = b"__main__" in path.read_bytes()

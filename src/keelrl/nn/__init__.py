@@ -1,7 +1,7 @@
 """Policies, critics, optimizers, and the other parts that algorithms are written with."""
 
 from keelrl._capture import noise_like
-from keelrl.nn._actions import PRACTICALLY_UNBOUNDED, GaussianHead
+from keelrl.nn._actions import PRACTICALLY_UNBOUNDED, GaussianHead, action_head
 from keelrl.nn._actor_critic import DEFAULT_LOG_STD, ActorCritic
 from keelrl.nn._agents import AgentPolicies
 from keelrl.nn._attributes import (
@@ -26,7 +26,7 @@ from keelrl.nn._mlp import ACTIVATIONS, MLP
 from keelrl.nn._normalizer import Normalizer, ObsNormalizers
 from keelrl.nn._optimizers import OPTIMIZERS, Adam, Optimizer, holding
 from keelrl.nn._policy import Policy, has_own_explore
-from keelrl.nn._policy_file import KINDS, Preprocessing, restored
+from keelrl.nn._policy_file import KINDS, Preprocessing, restored, write_policy_file
 from keelrl.nn._precision import PRECISIONS, autocast_for, tf32_products, without_autocast
 from keelrl.nn._q_policy import QPolicy
 from keelrl.nn._recurrence import opening_stored

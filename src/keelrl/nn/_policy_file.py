@@ -48,10 +48,12 @@ class Preprocessing:
     Attributes:
         frame_stack: The frames that keelrl stacked, which is 1 if they came as stacks.
         statistics: Those of the environment's own wrappers, pooled over the environments.
+        action_repeat: The environment's steps that each action was held for.
     """
 
     frame_stack: int = 1
     statistics: dict[str, Any] | None = None
+    action_repeat: int = 1
 
 
 def noting_construction(constructor: Callable[..., None]) -> Callable[..., None]:
@@ -114,7 +116,7 @@ def _recipe(policy: Policy) -> dict[str, Any]:
     if maker and any(map(_is_patched, policy.modules())):
         is_as_built = False
     has_makers_network = maker and maker["own_network"] != policy._has_own_network
-    if is_ours(kind) and is_as_built and not has_makers_network:
+    if is_ours(kind) and kind.__name__ in KINDS and is_as_built and not has_makers_network:
         options = {name: vars(policy).get(name, value) for name, value in policy._options.items()}
         return {"kind": KINDS[kind.__name__], "options": options}
 
