@@ -205,6 +205,14 @@ def an_own_policy_acts_in_the_actors():
     assert keelrl.load_policy("run").action == 1
 
 
+def episodes_of_all_actors_are_logged():
+    toys = Path(__file__).parents[1] / "toys.py"
+    settings = {"num_envs": 2, "rollout_steps": 4, "steps": 8, "out": "run"}
+    keelrl.train("a2c", f"{toys}:Counter", ray="local", actors=2, info_keys=["count"], **settings)
+    (line,) = metrics("run")
+    assert (line["episodes"], line["mean_length"], line["info/count"]) == (2, 3, 3)
+
+
 def off_policy():
     run = keelrl.train("dqn", "CartPole-v1", ray="local", actors=2, steps=40_960, out="run")
     assert (run.steps, run.updates) == (40_960, int((40_960 - 1000) * 0.08))

@@ -37,6 +37,7 @@ def run_isolated(scenario, folder):
         "no_step_arrives_twice",
         "calls_reach_every_actor",
         "an_own_policy_acts_in_the_actors",
+        "episodes_of_all_actors_are_logged",
         "off_policy",
         "stacks_and_statistics_come_from_the_actors",
         "memory_masks_and_agents",

@@ -52,7 +52,7 @@ class Rig:
             truncated=np.zeros((ROWS, ENVS), bool),
             next_obs=self.env.obs_spec.zeros((ROWS, ENVS)),
         )
-        self.arrays = self.obs, self.action, self.raw, np.zeros(ENVS)
+        self.arrays = self.obs, self.action, self.raw, np.zeros(ENVS), np.zeros(ENVS)
         self.compiled = self.env.bind_rollout(self.rollout, *self.arrays, **options)
 
     def step(self, action):
@@ -63,9 +63,9 @@ class Rig:
 @pytest.mark.parametrize(("source", "clip_reward"), [("CartPole-v1", 0), (DRIFT, 0), (DRIFT, 1)])
 def test_steps_are_stored_as_the_environment_gives_them(source, clip_reward):
     rig, rng = Rig(source, clip_reward=clip_reward, most_rollouts=8), np.random.default_rng(0)
-    spec, open_returns = rig.env.action_spec, np.zeros(ENVS)
+    spec, open_returns, ages = rig.env.action_spec, np.zeros(ENVS), np.zeros(ENVS)
     for _ in range(2):
-        returns = []
+        returns, lengths = [], []
         for t in range(8 * ROWS):
             action = rng.normal(size=(ENVS, 1)) if source is DRIFT else spec.sample(ENVS, rng=rng)
             rig.raw[:] = t
@@ -79,10 +79,12 @@ def test_steps_are_stored_as_the_environment_gives_them(source, clip_reward):
             rig.plain_obs, ended = step.obs, step.terminated | step.truncated
             open_returns += step.reward
             returns += open_returns[ended].tolist()
-            open_returns[ended] = 0
+            ages += 1
+            lengths += ages[ended].tolist()
+            open_returns[ended] = ages[ended] = 0
         with pytest.raises(RuntimeError, match="every 40 steps"):
             rig.step(0)
-        assert rig.compiled.finish() == returns != []
+        assert [each.tolist() for each in rig.compiled.finish()] == [returns, lengths] != [[], []]
         np.testing.assert_equal(rig.env.state_dict(), rig.plain.state_dict())
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from games import Nim
 from tensor_toys import Call, Team
+from toys import Counter
 
 import keelrl
 from keelrl import Rollout, tree
@@ -51,6 +52,17 @@ class Wayward(Plain):
 
 def weights(policy):
     return torch.cat([x.flatten().double() for x in policy.state_dict().values()]).tolist()
+
+
+def episodes(folder):
+    """The first learner's episodes take 2 steps, and the second's 4."""
+    env = partial(Counter, 2 + 2 * RANK)
+    settings = {"hidden": [], "num_envs": 2, "rollout_steps": 4, "capture": "never"}
+    with keelrl.Trainer(
+        "a2c", env, steps=8, info_keys=["count"], out=folder, **settings
+    ) as trainer:
+        (progress,) = trainer
+    return [progress.metrics[name] for name in ("mean_length", "info/count")]
 
 
 def summary(run):

@@ -46,6 +46,10 @@ def test_three_learners_add_up_alike_in_shared_memory_and_on_gloo(tmp_path):
         assert all("another learner has died or failed" in text for text in others)
 
 
+def test_each_learner_reports_the_episodes_of_all(tmp_path):
+    assert findings(tmp_path, 2, "episodes") == [{"episodes": [8 / 3, 8 / 3]}] * 2
+
+
 def test_two_learners_on_halves_of_a_batch_take_the_step_of_one_on_the_whole(tmp_path):
     names = "offline", "parts_of_a_rollout"
     (alone,) = findings(tmp_path / "one", 1, *names)

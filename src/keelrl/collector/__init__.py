@@ -6,6 +6,7 @@ from keelrl.collector._agents.lineup import Lineup, sides_of
 from keelrl.collector._agents.packing import Packer, as_rollout, in_lockstep
 from keelrl.collector._agents.stream import Moves, critic_view, joined
 from keelrl.collector._collector import LIVES, Collector
+from keelrl.collector._episodes import RECENT_EPISODES, Episodes
 from keelrl.collector._guard import (
     LEAST_LIMIT,
     WHAT_TO_DO,
@@ -23,6 +24,6 @@ from keelrl.collector._screening import (
     RECURRING,
 )
 from keelrl.collector._source import RolloutSource
-from keelrl.collector._tally import RECENT_EPISODES, Tally
+from keelrl.collector._tally import Tally
 
 __all__ = ["Collector"]

@@ -11,6 +11,7 @@ from keelrl import tree
 from keelrl._arrays import to_device, to_numpy
 from keelrl._capture import MODES, Captured, DeviceRng, Replay, link, preparing, sequence
 from keelrl._support import unknown_name
+from keelrl.collector._episodes import Episodes, OpenEpisodes
 from keelrl.collector._guard import OutlierGuard
 from keelrl.envs import CompiledEnv, Env
 from keelrl.nn import Policy, has_own_explore, to_tensor
@@ -113,11 +114,12 @@ class CompiledSteps:
         env: CompiledEnv,
         acting: Replay,
         rollout: Rollout,
-        open_returns: Array,
+        episodes: OpenEpisodes,
         clip_reward: bool,
         guard: OutlierGuard | None,
     ) -> None:
         self.env, self.acting, self.rollout, self.guard = env, acting, rollout, guard
+        self._episodes = episodes
         self.most_rollouts = max(_MOST_TRANSITIONS // rollout.reward.size, 1)
         rows = rollout.obs, rollout.action, rollout.raw_action
         self.obs, action, raw_action = arrays = [np.zeros_like(array[0]) for array in rows]
@@ -129,7 +131,8 @@ class CompiledSteps:
                 self.obs,
                 action,
                 raw_action,
-                open_returns,
+                episodes.returns,
+                episodes.lengths,
                 clip_reward=clip_reward,
                 most_rollouts=self.most_rollouts,
                 bind_changes=None if guard is None else guard.bind,
@@ -140,7 +143,7 @@ class CompiledSteps:
         assert self.block is not None
         self.block.repeat(len(self.rollout.reward))
 
-    def finish(self) -> list[float]:
-        """The returns of the episodes that have ended since the last call."""
+    def finish(self) -> Episodes:
+        """The episodes that have ended since the last call."""
         self.acting.note_writes()
-        return self._stepping.finish()
+        return self._episodes.ended(*self._stepping.finish())

@@ -1,6 +1,6 @@
 """The collector of one agent in this process, on the host or on a simulator's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from keelrl._random import derive_seed
 from keelrl._support import score_text, whole_number
 from keelrl.collector._acting import ActionSampler, CompiledSteps, action_rng, raw_action_like
 from keelrl.collector._device import EndedEpisodes, ValueWatch
+from keelrl.collector._episodes import Episodes, OpenEpisodes
 from keelrl.collector._masks import Masks
 from keelrl.collector._source import RolloutSource
 from keelrl.collector._uniform import UniformActions
@@ -43,6 +44,8 @@ class Collector(RolloutSource):
             when a simulator blows up, by an ordinary value. Such values are kept if they persist.
         capture: Whether the policy's actions are computed by captured machine code: "auto",
             "always" or "never".
+        info_keys: Entries of `info` whose last value in recent episodes the training loops report,
+            as `info/KEY`. The batch must be made with them too.
 
     Attributes:
         steps: The transitions collected so far, over all environments.
@@ -64,6 +67,7 @@ class Collector(RolloutSource):
         episodic_life: bool = False,
         replace_outliers: bool = True,
         capture: str = "auto",
+        info_keys: Sequence[str] = (),
     ) -> None:
         if not isinstance(env, Env):
             raise TypeError(f"Expected a batched environment, but got {env!r}. Use make_env on it.")
@@ -82,7 +86,7 @@ class Collector(RolloutSource):
         self._compiled: CompiledSteps | None = None
         self._device = device = env.device
         placed = partial(tree.map_leaves, partial(to_device, device=device))
-        self._open_returns = placed(np.zeros(env.num_envs))
+        self._open = OpenEpisodes((env.num_envs,), info_keys, device)
         self._lives = np.zeros(env.num_envs)  # 0 until a game's first step has told
         self._has_seen_lives = self._is_mid_step = False
         self._obs = env.reset(seed=self._seed)
@@ -109,7 +113,7 @@ class Collector(RolloutSource):
             self._masks = Masks.of(policy)
         else:
             self._uniform = UniformActions(policy, device)
-            self._ended = EndedEpisodes(self._open_returns, capture)
+            self._ended = EndedEpisodes(self._open, capture)
             self._watch = ValueWatch(policy, device, capture, "Environment {}".format)
             env._settle()  # which tells it to put off its own warnings from now on
 
@@ -133,7 +137,8 @@ class Collector(RolloutSource):
             **rng_state(self._rng),
             "env": env_state,
             "obs": None if env_state is None else list(map(saved, tree.leaves(self._obs))),
-            "open_returns": saved(self._open_returns),
+            "open_returns": saved(self._open.returns),
+            **({} if env_state is None else self._open.state_dict()),
             **({"lives": self._lives.copy()} if self._episodic_life else {}),
             **({"recurrent_state": saved(self._state)} if self._state.shape[1] else {}),
             **({} if self._device is None else {"watch": self._watch.state_dict()}),
@@ -152,7 +157,7 @@ class Collector(RolloutSource):
         super().load_state_dict(state)
         if self.env.load_state_dict(state.get("env")):
             self._obs = tree.map_leaves(like, tree.from_leaves(self._obs, state["obs"]), self._obs)
-            self._open_returns[:] = like(state["open_returns"], self._open_returns)
+            self._open.load_state_dict(state, state["open_returns"])
             self._lives[:] = state.get("lives", 0)
             self._state[:] = like(state.get("recurrent_state", 0), self._state)
             self._compiled, self._is_mid_step = None, False
@@ -173,7 +178,7 @@ class Collector(RolloutSource):
             was_mid_step, self._is_mid_step = self._is_mid_step, True
             self._watch.settle(self._steps_of_each(self.env.num_envs))
             self._is_mid_step = was_mid_step
-            self._count_episodes(*ended)
+            self._count_episodes(ended)
         self._metrics = self.env._settle() or self._metrics
         super()._settle()
 
@@ -181,26 +186,28 @@ class Collector(RolloutSource):
         self._obs = self.env.reset(seed=derive_seed(self._seed, f"resume at {self.steps}"))
         if self._guard:
             self._guard.screen_obs(self._obs)
-        self._open_returns[:] = self._lives[:] = self._state[:] = 0
+        self._open.clear()
+        self._lives[:] = self._state[:] = 0
         self._compiled = None
         self._is_mid_step = False
 
-    def _collect_screened(self, uniform: bool) -> tuple[Rollout, list[float]]:
+    def _collect_screened(self, uniform: bool) -> tuple[Rollout, Episodes]:
         """Each step is screened as it is taken, so that the policy does not act on a glitch."""
         if self._device is not None:
-            return self._collect_watched(uniform), []
+            return self._collect_watched(uniform), Episodes()
         self._start_screening()
         return self._collect(uniform)
 
     def _collect_watched(self, uniform: bool) -> Rollout:
         """On a device, values are checked and episodes are counted for the whole rollout."""
+        self._ended.start()
         try:
             rollout, _ = self._collect(uniform)
         except Exception:  # a simulator may refuse the NaN actions of a policy that has diverged
             self._watch.check(self._rollout, screens_reward=False)
             self._watch.settle(self._steps_of_each(self.env.num_envs) + len(self._rollout.reward))
             raise
-        self._ended.note(rollout.reward, rollout.terminated | rollout.truncated)  # type: ignore[arg-type]
+        self._ended.note(rollout.reward, rollout.terminated | rollout.truncated)
         screens = self._replaces_outliers and not self._clip_reward
         reward: Any = self._watch.check(rollout, screens_reward=screens)
         rollout.reward = reward.sign() if self._clip_reward else reward
@@ -212,7 +219,7 @@ class Collector(RolloutSource):
             if self._guard:
                 self._guard.screen_obs(self._obs)
 
-    def _collect(self, uniform: bool) -> tuple[Rollout, list[float]]:
+    def _collect(self, uniform: bool) -> tuple[Rollout, Episodes]:
         if self._is_mid_step:  # Ctrl-C or an error: where the environments stand is not known
             self._start_new_episodes()
         rollout = replace(self._rollout)  # whose fields the caller may rebind
@@ -224,7 +231,7 @@ class Collector(RolloutSource):
         if uniform and is_on_host:
             drawn = self.env.action_spec.sample(rollout.reward.shape, rng=self._rng)
             tree.put(rollout.action, ..., drawn)
-        returns: list[float] = []
+        episodes = Episodes()
         sampler, explore, t = self._action_sampler, None, 0
         while t < len(rollout.reward):
             tree.put(rollout.obs, t, self._obs)
@@ -249,7 +256,9 @@ class Collector(RolloutSource):
                 ended = step.terminated | step.truncated
                 self._state = namespace(state).where(ended[:, None], 0, state)
             if is_on_host:
-                returns += self._finished_returns(step)
+                self._open.add(step.reward, step, episodes)
+            else:
+                self._ended.read_info(step)
             if self._guard:
                 if not self._guard.has_started:
                     self._guard.start(tree.take(rollout.obs, t), step.obs)
@@ -267,7 +276,7 @@ class Collector(RolloutSource):
                 rollout.truncated[t - 1] |= ~rollout.terminated[t - 1]
         if self._clip_reward and is_on_host:
             np.sign(rollout.reward, out=rollout.reward)
-        return rollout, returns
+        return rollout, episodes
 
     def _compiled_steps(self) -> CompiledSteps | None:
         """The loop above as machine code, if the environment and acting both are by now."""
@@ -285,30 +294,19 @@ class Collector(RolloutSource):
         linked = acting, self.env, self._guard
         if compiled is None or (compiled.acting, compiled.env, compiled.guard) != linked:
             compiled = self._compiled = CompiledSteps(
-                self.env, acting, self._rollout, self._open_returns, self._clip_reward, self._guard
+                self.env, acting, self._rollout, self._open, self._clip_reward, self._guard
             )
         return compiled if compiled.block else None
 
-    def _run_compiled(self, run: Callable[[], None]) -> list[float]:
-        """`run` takes whole rollouts of compiled steps. Gives the returns of ended episodes."""
+    def _run_compiled(self, run: Callable[[], None]) -> Episodes:
+        """`run` takes whole rollouts of compiled steps. Gives the episodes that they ended."""
         assert self._compiled is not None
         self._compiled.obs[...] = self._obs
         self._is_mid_step = True
         run()
-        returns = self._compiled.finish()
+        episodes = self._compiled.finish()
         self._obs, self._is_mid_step = self._compiled.obs, False
-        return returns
-
-    def _finished_returns(self, step: Step) -> list[float]:
-        """Those of the episodes that `step` ended, unless a worker's restart did."""
-        self._open_returns += step.reward
-        ended = step.terminated | step.truncated
-        if not np.count_nonzero(ended):
-            return []
-        whole = ended & ~step.info[RESTARTED] if RESTARTED in step.info else ended
-        returns: list[float] = self._open_returns[whole].tolist()
-        self._open_returns[ended] = 0
-        return returns
+        return episodes
 
     def _lost_a_life(self, step: Step) -> Array:
         lives = step.info.get(LIVES)

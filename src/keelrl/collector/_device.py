@@ -3,23 +3,27 @@
 Each class keeps its findings in tensors, and reads them only in `settle`.
 """
 
+import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from keelrl import tree
-from keelrl._arrays import like, saved
+from keelrl._arrays import like, rows_of, saved, to_numpy
 from keelrl._capture import Captured
 from keelrl.collector import _screening as rule
+from keelrl.collector._episodes import RECENT_EPISODES, Episodes, OpenEpisodes
 from keelrl.collector._guard import WHAT_TO_DO
 from keelrl.collector._masks import warn_of_empty_mask
-from keelrl.collector._tally import RECENT_EPISODES
 from keelrl.errors import NAN_ACTIONS, DivergedError, EnvError
 from keelrl.nn import Policy
-from keelrl.records import Rollout
+from keelrl.records import Rollout, Step
 from keelrl.returns import running_sums
 from keelrl.specs import discrete_sizes
 from keelrl.tree import Tree
@@ -29,35 +33,55 @@ _COMMON = 1 / 16  # large rewards in a greater share of a rollout than this are 
 
 
 class EndedEpisodes:
-    """Counts the episodes that end, and keeps the latest returns.
+    """Counts the episodes that end, and keeps the latest. It updates `open_episodes`."""
 
-    Args:
-        open_returns: Each environment's return so far, `[env]` or `[env, agent]`. It is updated.
-    """
+    def __init__(self, open_episodes: OpenEpisodes, capture: str) -> None:
+        self._open = open_episodes
+        self._sums = open_episodes.returns, open_episodes.lengths
+        parts = (*self._sums, open_episodes.last) if open_episodes.info_keys else self._sums
+        # Rings, and after each one row for whatever is not kept.
+        self._latest = [part.new_zeros(RECENT_EPISODES + 1, *part.shape[1:]) for part in parts]
+        self._count = self._sums[0].new_zeros((), dtype=torch.int64)
+        self._infos: list[Tensor] = []  # for each step since the last `note`
+        self._keep = Captured(partial(_keep_ended, self._sums, self._latest, self._count), capture)
 
-    def __init__(self, open_returns: Tensor, capture: str) -> None:
-        self._open_returns = open_returns
-        # A ring, and after it one row for whatever is not kept.
-        self._latest = open_returns.new_zeros(RECENT_EPISODES + 1, *open_returns.shape[1:])
-        self._count = open_returns.new_zeros((), dtype=torch.int64)
-        self.note = Captured(self._note, capture)
+    def start(self) -> None:
+        """Forget the steps of a rollout that was cut short."""
+        self._infos.clear()
 
-    def settle(self) -> tuple[list[Any], int]:
-        """The latest returns since the last call, oldest first, and how many episodes ended."""
-        count, latest = int(self._count), self._latest.tolist()
-        self._count.zero_()
-        numbers = range(max(count - RECENT_EPISODES, 0), count)
-        return [latest[number % RECENT_EPISODES] for number in numbers], count
+    def read_info(self, step: Step) -> None:
+        """Call it for each of the steps that `note` is then given."""
+        if self._open.info_keys:
+            self._open.read_info(step)
+            self._infos.append((last := self._open.last).clone())
+            last.masked_fill_(rows_of(step.terminated | step.truncated, last), math.nan)
 
-    def _note(self, reward: Tensor, ended: Tensor) -> None:
+    def note(self, reward: Any, ended: Any) -> None:
         """Both are `[time, env]`, and `reward` may have an axis of agents."""
-        stops = ended if reward.ndim == 2 else ended[..., None]
-        returns = running_sums(reward, stops, self._open_returns).flatten(0, 1)
-        ends = ended.flatten()
-        numbers = self._count + ends.long().cumsum(0) - 1
-        self._count += ends.sum()
-        is_kept = ends & (numbers >= self._count - RECENT_EPISODES)
-        self._latest[torch.where(is_kept, numbers % RECENT_EPISODES, RECENT_EPISODES)] = returns
+        infos, self._infos = self._infos, []
+        self._keep(reward, ended, (torch.stack(infos),) if infos else ())
+
+    def settle(self) -> Episodes:
+        """Those that have ended since the last call."""
+        count = int(self._count)
+        self._count.zero_()
+        rows = np.arange(max(count - RECENT_EPISODES, 0), count) % RECENT_EPISODES
+        latest = self._open.ended(*(to_numpy(ring)[rows] for ring in self._latest))
+        return replace(latest, count=count)
+
+
+def _keep_ended(
+    sums: Tree, rings: list[Tensor], count: Tensor, reward: Tensor, ended: Tensor, infos: Tree
+) -> None:
+    returns = running_sums(reward, rows_of(ended, reward), sums[0])
+    lengths = running_sums(torch.ones_like(ended, dtype=reward.dtype), ended, sums[1])
+    ends = ended.flatten()
+    numbers = count + ends.long().cumsum(0) - 1
+    count += ends.sum()
+    is_kept = ends & (numbers >= count - RECENT_EPISODES)
+    rows = torch.where(is_kept, numbers % RECENT_EPISODES, RECENT_EPISODES)
+    for ring, values in zip(rings, (returns, lengths, *infos), strict=True):
+        ring[rows] = values.flatten(0, 1)
 
 
 class ValueWatch:

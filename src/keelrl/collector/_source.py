@@ -1,9 +1,9 @@
 """What the collector of this process shares with the one for a cluster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
+from keelrl.collector._episodes import Episodes
 from keelrl.collector._guard import OutlierGuard, warn_of_glitch
 from keelrl.collector._masks import Masks
 from keelrl.collector._tally import Tally
@@ -33,7 +33,7 @@ class RolloutSource(Tally, ABC):
     @property
     def mean_return(self) -> float | None:
         """The mean undiscounted return of the last 100 episodes, or None before one has ended."""
-        recent = self._recent_returns
+        recent = self._recent.returns
         return sum(recent) / len(recent) if recent else None
 
     def collect(self, *, uniform: bool = False) -> Rollout:
@@ -68,19 +68,19 @@ class RolloutSource(Tally, ABC):
         self._guard, self._guard_state = None, state.get("guard", {})
 
     def _collect_unsettled(self, uniform: bool) -> Rollout:
-        rollout, returns = self._collect_screened(uniform)
+        rollout, ended = self._collect_screened(uniform)
         if self._masks:
             self._masks.warn_if_empty(rollout.obs, lambda _, env: f"Environment {env}")
-        self._count(len(rollout.reward), rollout.reward.shape[1], returns)
+        self._count(len(rollout.reward), rollout.reward.shape[1], ended)
         return rollout
 
-    def _collect_screened(self, uniform: bool) -> tuple[Rollout, Sequence[float]]:
+    def _collect_screened(self, uniform: bool) -> tuple[Rollout, Episodes]:
         """A cluster's rollouts are screened as they arrive, so the scales outlive an actor."""
-        rollout, returns = self._collect(uniform)
+        rollout, ended = self._collect(uniform)
         self._make_guard(rollout.reward.shape[1])
         if self._guard:
             self._guard.screen_rollout(rollout)
-        return rollout, returns
+        return rollout, ended
 
     def _make_guard(self, num_envs: int, *, screens_reward: bool = True) -> None:
         if self._guard is None and self._replaces_outliers and self._obs_spec is not None:
@@ -90,8 +90,8 @@ class RolloutSource(Tally, ABC):
     def _keep_outliers(self) -> None:
         self._replaces_outliers, self._guard, self._guard_state = False, None, {}
 
-    def _count(self, rows: int, num_envs: int, returns: Sequence[float]) -> None:
-        self._count_episodes(returns)
+    def _count(self, rows: int, num_envs: int, ended: Episodes) -> None:
+        self._count_episodes(ended)
         self._count_steps(rows * num_envs)
         if self._guard and not self._has_warned and (outlier := self._guard.outlier()):
             self._has_warned = True
@@ -101,5 +101,5 @@ class RolloutSource(Tally, ABC):
             warn_of_glitch(outlier, f"Environment {outlier.env}, at step {step:,}{in_run}")
 
     @abstractmethod
-    def _collect(self, uniform: bool) -> tuple[Rollout, Sequence[float]]:
-        """A rollout, and the returns of the episodes that ended in it."""
+    def _collect(self, uniform: bool) -> tuple[Rollout, Episodes]:
+        """A rollout, and the episodes that ended in it."""

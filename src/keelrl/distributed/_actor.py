@@ -2,13 +2,12 @@
 
 import pickle
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from keelrl.collector import AgentCollector, Collector, Lineup
+from keelrl.collector import AgentCollector, Collector, Episodes, Lineup
 from keelrl.envs import Env, EnvSource, Failure, answer_call, read_stacks, write_stacks
 from keelrl.nn import Policy, load_attributes, load_weights
 from keelrl.records import Array
@@ -39,7 +38,7 @@ class RolloutRequest:
 class RolloutResult:
     version: int  # of the weights that chose its actions
     rollout: Any  # a `Rollout`, or for several agents each group's moves
-    returns: Sequence[Any]
+    episodes: Episodes
 
 
 class Actor:
@@ -79,10 +78,10 @@ class Actor:
                 collected = collector._collect(request.uniform)
             else:
                 collected = collector._take(request.steps or 1, request.uniform)
-            rollout, returns = collected
+            rollout, episodes = collected
         except Exception as error:
             return Failure.of(error)
-        return RolloutResult(version=request.version, rollout=rollout, returns=returns)
+        return RolloutResult(version=request.version, rollout=rollout, episodes=episodes)
 
     def call(self, packed: bytes, seed: int) -> bytes | Failure:
         """`Env.call`, on environments that have been reset, as those of a local run have."""

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from keelrl import tree
-from keelrl.collector import Lineup, Masks, MoveSource, RolloutSource, Taken, joined
+from keelrl.collector import Episodes, Lineup, Masks, MoveSource, RolloutSource, Taken, joined
+from keelrl.distributed._actor import RolloutResult
 from keelrl.distributed._pool import ActorPool
 from keelrl.nn import Policy
 from keelrl.records import Rollout
@@ -20,15 +21,13 @@ class RayCollector(ActorPool, RolloutSource):
         self._masks = Masks.of(policy)
         super().__init__(ray, source, policy, **options)
 
-    def _collect(self, uniform: bool) -> tuple[Rollout, list[float]]:
+    def _collect(self, uniform: bool) -> tuple[Rollout, Episodes]:
         results = self._gather(uniform)
         parts = {
             name: tree.map_leaves(_side_by_side, *(getattr(r.rollout, name) for r in results))
             for name in (declared.name for declared in fields(results[0].rollout))
         }
-        return type(results[0].rollout)(**parts), [
-            value for each in results for value in each.returns
-        ]
+        return type(results[0].rollout)(**parts), _episodes_of(results)
 
 
 class RayAgentCollector(ActorPool, MoveSource):
@@ -49,7 +48,14 @@ class RayAgentCollector(ActorPool, MoveSource):
             # So that a surplus, which waits for the next rollout, is not all the last actor's.
             ages = np.concatenate([np.arange(len(x["slot"])) - len(x["slot"]) for x in parts])
             moves[name] = tree.take(together, np.argsort(ages, kind="stable"))
-        return moves, [game for each in results for game in each.returns]
+        return moves, _episodes_of(results)
+
+
+def _episodes_of(results: list[RolloutResult]) -> Episodes:
+    episodes = Episodes()
+    for result in results:
+        episodes.extend(result.episodes)
+    return episodes
 
 
 def _side_by_side(*parts: Any) -> Any:

@@ -14,6 +14,7 @@ from keelrl._support import is_ours
 from keelrl.envs import _loops
 from keelrl.envs._base import Env
 from keelrl.envs._dynamics import Dynamics, Random
+from keelrl.envs._infos import gathered_info
 from keelrl.errors import EnvError
 from keelrl.records import Array, Rollout, Step
 from keelrl.specs import Box, as_spec
@@ -96,8 +97,8 @@ class CompiledEnv(Env):
         step = self._empty_step(self.num_envs)
         # A copy has one layout, so nothing is compiled twice, and `step` may write to it.
         self._advance(np.array(actions, order="C"), step)
-        for key in self._info_keys:  # as for any environment that does not report it
-            step.info[key] = np.zeros(self.num_envs)
+        if self._info_keys:  # as for any environment that does not report them
+            step.info = gathered_info([None] * self.num_envs, self._info_keys)
         return step
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

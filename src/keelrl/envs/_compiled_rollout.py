@@ -31,7 +31,7 @@ class CompiledRollout:
     Args:
         obs: The current observations, which each step replaces.
         action, raw_action: Written by the caller before each step, which may alter `action`.
-        open_returns: The float64 returns so far of the episodes under way.
+        open_returns, open_lengths: Those so far of the episodes under way, in float64.
         most_rollouts: How many may be collected before `finish` has to be called.
         bind_changes: Gives calls that alter each step, after its returns are counted and before
             it is stored.
@@ -45,6 +45,7 @@ class CompiledRollout:
         action: Array,
         raw_action: Array,
         open_returns: Array,
+        open_lengths: Array,
         *,
         clip_reward: bool = False,
         most_rollouts: int = 1,
@@ -55,12 +56,14 @@ class CompiledRollout:
         step = env._empty_step(env.num_envs)
         require_array(obs, step.obs.shape, step.obs.dtype)
         require_array(action, (env.num_envs, *spec.shape), spec.dtype)
-        require_array(open_returns, (env.num_envs,), np.dtype(np.float64))
+        for sums in (open_returns, open_lengths):
+            require_array(sums, (env.num_envs,), np.dtype(np.float64))
+        env._end_key_watch()  # which will see no more steps, and these have no info
         step.obs = obs
         self._env, self._rollout, self._action = env, rollout, action
         self._counts = np.zeros(3, np.int64)
         self._most_steps = most_rollouts * rows
-        self._returns = np.empty(self._most_steps * env.num_envs)
+        self._returns, self._lengths = np.empty((2, self._most_steps * env.num_envs))
         # Machine code cannot hand over an exception, so a step that fails is taken again in Python.
         self._before = {name: array[None].copy() for name, array in env._arrays().items()}
 
@@ -96,7 +99,9 @@ class CompiledRollout:
                 step.terminated,
                 step.truncated,
                 open_returns,
+                open_lengths,
                 self._returns,
+                self._lengths,
                 int(clip_reward),
                 fail=self._repeat_step,
             ),
@@ -104,12 +109,14 @@ class CompiledRollout:
             _store_outcomes.bind(self._counts, rows, _copies(outcomes), keep=outcomes),
         ]
 
-    def finish(self) -> list[float]:
-        """Tell the environment of its steps. Gives the returns of the episodes that they ended."""
+    def finish(self) -> tuple[Array, Array]:
+        """Tell the environment of its steps.
+
+        Returns the returns and the lengths of the episodes that they ended, until the next step.
+        """
         self._count_steps()
-        returns: list[float] = self._returns[: self._counts[_EPISODES]].tolist()
-        self._counts[_EPISODES] = 0
-        return returns
+        count, self._counts[_EPISODES] = self._counts[_EPISODES], 0
+        return self._returns[:count], self._lengths[:count]
 
     def _count_steps(self) -> None:
         self._env._steps_taken = (self._env._steps_taken or 0) + int(self._counts[_STEPS])
@@ -182,7 +189,9 @@ def _count_outcomes(
     terminated: Array,
     truncated: Array,
     open_returns: Array,
+    open_lengths: Array,
     returns: Array,
+    lengths: Array,
     clip_reward: int,
 ) -> int:
     is_finite = True  # with no early exit, so that the loops are vectorized
@@ -195,10 +204,12 @@ def _count_outcomes(
     for env in range(len(reward)):
         value = reward[env]
         open_returns[env] += value
+        open_lengths[env] += 1
         if terminated[env] | truncated[env]:
             returns[counts[_EPISODES]] = open_returns[env]
+            lengths[counts[_EPISODES]] = open_lengths[env]
             counts[_EPISODES] += 1
-            open_returns[env] = 0
+            open_returns[env] = open_lengths[env] = 0
         if clip_reward:
             reward[env] = 1 if value > 0 else -1 if value < 0 else 0
     return 0

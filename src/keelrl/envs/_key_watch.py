@@ -56,7 +56,7 @@ class KeyWatch:
             nearest = nearest_name(str(key), known)
             advice = f"Did you mean {nearest!r}?" if nearest else "Check the name."
             messages[key] = (
-                f"info_keys names {key!r}, which no step has reported, so its values are zeros. "
-                f"{advice} The keys so far: {', '.join(known[:_MOST_LISTED]) or 'none'}."
+                f"info_keys names {key!r}, which no step has reported. {advice} "
+                f"The keys so far: {', '.join(known[:_MOST_LISTED]) or 'none'}."
             )
         return messages

@@ -5,6 +5,7 @@ from typing import Any
 from keelrl import tree
 from keelrl._arrays import to_numpy
 from keelrl.envs._base import Env
+from keelrl.envs._infos import map_info
 from keelrl.records import Step
 from keelrl.tree import Tree
 
@@ -45,7 +46,7 @@ class _OnHost(Env):
             terminated=to_numpy(step.terminated),
             truncated=to_numpy(step.truncated),
             final_obs=self._arrays(step.final_obs),
-            info=tree.map_leaves(to_numpy, step.info),
+            info=map_info(to_numpy, step.info),
         )
 
     def _arrays(self, obs: Tree) -> Tree:

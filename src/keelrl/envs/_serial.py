@@ -19,7 +19,7 @@ from keelrl.envs._adapter import (
     without_adapters,
 )
 from keelrl.envs._episode_log import EpisodeLog
-from keelrl.envs._infos import FINAL_OBS_KEYS, batch_info
+from keelrl.envs._infos import FINAL_OBS_KEYS, gathered_info
 from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._normalizers import layers
 from keelrl.envs._pettingzoo import JointEnv
@@ -141,7 +141,7 @@ class SerialEnv(PythonEnv):
         rewards, terminations, truncations, infos = zip(*outcomes, strict=True)
 
         # Before the resets, which may clear an info dict that the environment reuses.
-        info = {key: batch_info(infos, key) for key in self._info_keys}
+        info = gathered_info(infos, self._info_keys) if self._info_keys else {}
         if self._key_watch:
             self._key_watch.note(key for each in infos if each for key in each)
         obs = tree.copy(final_obs)

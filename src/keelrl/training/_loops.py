@@ -31,8 +31,9 @@ class Progress:
         updates: Gradient steps taken so far.
         episodes: Training episodes that have ended.
         mean_return: Of the last 100 of them, or None before one has ended.
-        metrics: What the last update since the last report returned. From a `Trainer`, also
-            `eval_return` if an evaluation has just run.
+        metrics: What the last update since the last report returned. Once an episode has ended,
+            also `mean_length` and an `info/KEY` for each of `info_keys`, over the same episodes as
+            `mean_return`. From a `Trainer`, also `eval_return` if an evaluation has just run.
     """
 
     steps: int
@@ -213,5 +214,5 @@ def progress_of(
         updates=algorithm.updates,
         episodes=collector.episodes,
         mean_return=collector.mean_return,
-        metrics=metrics | collector._metrics,
+        metrics=metrics | collector._to_log(),
     )

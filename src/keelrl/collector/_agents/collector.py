@@ -1,12 +1,13 @@
 """The collector of several agents in this process, and what it shares with a cluster's."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from keelrl import tree
-from keelrl._arrays import saved, to_device
+from keelrl._arrays import saved
 from keelrl._capture import load_rng_state, rng_state
 from keelrl._random import derive_seed
 from keelrl.collector._acting import action_rng
@@ -14,13 +15,14 @@ from keelrl.collector._agents.lineup import Lineup, sides_of
 from keelrl.collector._agents.lockstep import LockstepStream
 from keelrl.collector._agents.stream import GroupStream, Moves, joined
 from keelrl.collector._device import EndedEpisodes
+from keelrl.collector._episodes import Episodes, OpenEpisodes
 from keelrl.collector._guard import warn_of_glitch
 from keelrl.collector._tally import Tally
 from keelrl.envs import RESTARTED, Env
 from keelrl.records import Array, Step
 
-# The moves of each group, and each agent's return in the games that ended.
-Taken: TypeAlias = tuple[dict[str, Moves], list[list[float]]]
+# The moves of each group, and the games that ended.
+Taken: TypeAlias = tuple[dict[str, Moves], Episodes]
 
 
 class MoveSource(Tally, ABC):
@@ -42,9 +44,9 @@ class MoveSource(Tally, ABC):
 
     def take(self, steps: int, *, uniform: bool = False, settles: bool = True) -> dict[str, Moves]:
         """Take so many steps in each environment."""
-        moves, returns = self._take(steps, uniform)
+        moves, ended = self._take(steps, uniform)
         self._count_steps(steps * self._num_envs)
-        self._count_episodes(returns)
+        self._count_episodes(ended)
         if settles:
             self._settle()
         return moves
@@ -56,8 +58,8 @@ class MoveSource(Tally, ABC):
             self._average_returns()
 
     def _average_returns(self) -> None:
-        if self._recent_returns:
-            self.agent_returns = np.array(self._recent_returns).mean(0)
+        if self._recent.returns:
+            self.agent_returns = np.array(self._recent.returns).mean(0)
 
     @abstractmethod
     def _take(self, steps: int, uniform: bool) -> Taken: ...
@@ -66,7 +68,9 @@ class MoveSource(Tally, ABC):
 class AgentCollector(MoveSource):
     """With past policies, half of the games have them on every side but one."""
 
-    def __init__(self, env: Env, policy: Lineup, *, seed: int, **options: Any) -> None:
+    def __init__(
+        self, env: Env, policy: Lineup, *, seed: int, info_keys: Sequence[str] = (), **options: Any
+    ) -> None:
         super().__init__(env.num_envs)
         assert env.agents is not None
         self.env, self.policy, self._seed = env, policy, seed
@@ -86,17 +90,19 @@ class AgentCollector(MoveSource):
         self._sides = sides_of(list(groups.values()), env.agents)
         shape = env.num_envs, len(env.agents)
         self._learns = np.ones(shape, np.bool_)
-        self._open_returns = to_device(np.zeros(shape), env.device)
+        self._open = OpenEpisodes(shape, info_keys, env.device)
         if env.device is not None:
-            self._ended = EndedEpisodes(self._open_returns, options["capture"])
+            self._ended = EndedEpisodes(self._open, options["capture"])
             env._settle()  # which tells it to put off its own warnings from now on
         self._has_warned = False
         self._start_games(seed)
 
     def state_dict(self) -> dict[str, Any]:
+        env_state = self.env.state_dict()
         return super().state_dict() | {
             **rng_state(self._rng),
-            "env": self.env.state_dict(),
+            "env": env_state,
+            **({} if env_state is None else self._open.state_dict()),
             "arrays": list(map(saved, tree.leaves(self._arrays()))),
             "streams": [stream.state_dict() for stream in self._streams.values()],
         }
@@ -113,7 +119,8 @@ class AgentCollector(MoveSource):
             self._rng = action_rng(seed, self.env, self.policy.current.device)
         if self.env.load_state_dict(state.get("env")):
             arrays = tree.from_leaves(self._arrays(), state["arrays"])
-            self._obs, self._learns, self._open_returns = tree.copy(arrays)
+            self._obs, self._learns, returns = tree.copy(arrays)
+            self._open.load_state_dict(state, returns)
         else:
             self._start_new_episodes()
 
@@ -121,7 +128,7 @@ class AgentCollector(MoveSource):
         if self._device is not None:
             for stream in self._streams.values():
                 stream.watch.settle(self._steps_of_each(self.env.num_envs))
-            self._count_episodes(*self._ended.settle())
+            self._count_episodes(self._ended.settle())
         self._metrics = self.env._settle() or self._metrics
         super()._settle()
 
@@ -129,14 +136,14 @@ class AgentCollector(MoveSource):
         self._start_games(derive_seed(self._seed, f"resume at {self.steps}"))
 
     def _arrays(self) -> Any:
-        return self._obs, self._learns, self._open_returns
+        return self._obs, self._learns, self._open.returns
 
     def _start_games(self, seed: int) -> None:
         self._obs = self.env.reset(seed=seed)
         self._is_mid_step = False
         for stream in self._streams.values():
             stream.start(self._obs)
-        self._open_returns[:] = 0
+        self._open.clear()
         self._seat(np.arange(self.env.num_envs))
 
     def _seat(self, envs: Array) -> None:
@@ -149,7 +156,7 @@ class AgentCollector(MoveSource):
             self._start_new_episodes()
         self._is_mid_step = True
         moves: dict[str, list[Moves]] = {name: [] for name in self._streams}
-        returns: list[list[float]] = []
+        games = Episodes()
         for _ in range(steps):
             actions: dict[str, Any] = {}
             for stream in self._streams.values():
@@ -158,24 +165,21 @@ class AgentCollector(MoveSource):
             self._obs, is_lost = step.obs, step.info.get(RESTARTED)
             for name, stream in self._streams.items():
                 moves[name].append(stream.observe(step, is_lost))
-            returns += self._finished_returns(step, is_lost)
+            self._count_games(step, games)
         self._is_mid_step = False
         self._warn_of_glitches(self._steps_of_each(self.env.num_envs) + steps)
-        return {name: joined(parts) for name, parts in moves.items()}, returns
+        return {name: joined(parts) for name, parts in moves.items()}, games
 
-    def _finished_returns(self, step: Step, is_lost: Array | None) -> list[list[float]]:
+    def _count_games(self, step: Step, games: Episodes) -> None:
         reward, ended = step.final_obs["reward"], step.terminated | step.truncated
         if self._device is not None:
-            self._ended.note(reward[None], ended[None])  # type: ignore[arg-type]
-            return []
-        self._open_returns += reward
-        if not ended.any():
-            return []
-        whole = ended if is_lost is None else ended & ~is_lost
-        returns: list[list[float]] = self._open_returns[whole].tolist()
-        self._open_returns[ended] = 0
-        self._seat(np.flatnonzero(ended))
-        return returns
+            self._ended.start()
+            self._ended.read_info(step)
+            self._ended.note(reward[None], ended[None])
+            return
+        self._open.add(reward, step, games)
+        if ended.any():
+            self._seat(np.flatnonzero(ended))
 
     def _warn_of_glitches(self, step: int) -> None:
         for stream in self._streams.values():

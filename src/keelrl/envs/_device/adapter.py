@@ -14,6 +14,7 @@ from keelrl.envs._adapter import attribute_of, close_if_able, unwrapped
 from keelrl.envs._base import Simulator
 from keelrl.envs._device.agents import Team
 from keelrl.envs._device.base import TensorEnv
+from keelrl.envs._infos import Info, flags_of
 from keelrl.envs._pettingzoo.joint import joint_spec
 from keelrl.records import Step
 from keelrl.specs import Composite, Spec, leaf_specs
@@ -127,11 +128,15 @@ class SimulatorEnv(TensorEnv):
         self._give_warnings()
         return {}
 
-    def _info_of(self, info: Mapping[str, Any]) -> dict[str, Any]:
+    def _info_of(self, info: Mapping[str, Any]) -> Info:
         """The entries that were asked for, with zeros for those that are absent."""
         if self._key_watch:
             self._key_watch.note(info)
-        return {key: self._info_column(key, info.get(key, 0.0)) for key in self._info_keys}
+        values = {key: self._info_column(key, info.get(key, 0.0)) for key in self._info_keys}
+        return Info(values, {key: self._info_flags(info, key) for key in values})
+
+    def _info_flags(self, info: Any, key: str) -> Tensor:
+        return self._info_column(key, flags_of(info, key)).bool()
 
     def _info_by_agent(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """With a column for each agent."""
@@ -142,7 +147,8 @@ class SimulatorEnv(TensorEnv):
             absent = each[0][key] if shaped is None else torch.zeros_like(shaped)
             parts = [e[key] if key in i else absent for e, i in zip(each, infos, strict=True)]
             columns[key] = torch.stack(parts, 1)
-        return columns
+        flags = {key: torch.stack([e.reported[key] for e in each], 1) for key in columns}
+        return Info(columns, flags)
 
     def _info_column(self, key: str, value: Any) -> Tensor:
         if isinstance(value, (bool, int, float)):

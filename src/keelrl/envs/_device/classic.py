@@ -16,6 +16,7 @@ from keelrl._arrays import like, to_numpy
 from keelrl._capture import Captured
 from keelrl.envs._classic import CLASSIC, cartpole, pendulum
 from keelrl.envs._device.base import TensorEnv
+from keelrl.envs._infos import Info
 from keelrl.records import Step
 
 
@@ -105,8 +106,9 @@ class TorchClassic(TensorEnv):
 
     def _step(self, actions: Tensor) -> Step:
         step = self._advance(actions)
-        for key in self._info_keys:  # as for any environment that does not report it
-            step.info[key] = torch.zeros_like(step.reward)  # type: ignore[arg-type, assignment]
+        if self._info_keys:  # as for any environment that does not report them
+            zeros = {key: torch.zeros_like(step.reward) for key in self._info_keys}  # type: ignore[arg-type]
+            step.info = Info(zeros, zeros)
         return step
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -12,7 +12,7 @@ from keelrl._arrays import is_tensor, to_device, to_numpy
 from keelrl.envs._adapter import unwrapped
 from keelrl.envs._device.adapter import SimulatorEnv, is_numeric, where
 from keelrl.envs._device.logs import LogMeans
-from keelrl.envs._infos import column_of, entry_of, keys_of
+from keelrl.envs._infos import Info, column_of, entry_of, keys_of
 from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._simulators import plain
 from keelrl.envs._vector.final_obs import GIVE_FINAL_OBS, final_key, is_one_an_environment
@@ -156,7 +156,8 @@ class SameStepEnv(SimulatorEnv):
         """An ended environment's own entries may have moved to `final_info`."""
         if not self._info_keys:
             return {}
-        now, final = self._entries(info), self._entries(entry_of(info, "final_info"))
+        final_info = entry_of(info, "final_info")
+        now, final = self._entries(info), self._entries(final_info)
         objects = {
             key: self._objects(key, now, final, ended)
             for key in self._info_keys
@@ -164,10 +165,12 @@ class SameStepEnv(SimulatorEnv):
         }
         now, final = ({**each, **dict.fromkeys(objects, 0)} for each in (now, final))
         columns, finals = self._info_of(now), self._info_of(final)
-        for key in final.keys() & columns.keys():
+        flags = {key: self._info_flags(info, key) for key in columns}
+        for key in keys_of(final_info) & columns.keys():
             others = columns[key] if key in now else torch.zeros_like(finals[key])
             columns[key] = where(ended, finals[key], others)
-        return columns | objects
+            flags[key] = where(ended, self._info_flags(final_info, key), flags[key])
+        return Info(columns | objects, flags)
 
     def _objects(self, key: str, now: Any, final: Any, ended: Tensor) -> Any:
         """An array of dicts or text, which no tensor can hold. This waits for the device."""

@@ -11,6 +11,7 @@ from keelrl._arrays import to_device, to_numpy
 from keelrl.envs._base import Env, Simulator
 from keelrl.envs._device.base import TensorEnv
 from keelrl.envs._device.same_step import SameStepEnv
+from keelrl.envs._infos import map_info
 from keelrl.envs._tensors import RESET_AGAIN, are_equal
 from keelrl.envs._vector.adapter import VectorAdapter, declared_mode
 from keelrl.records import Step
@@ -82,7 +83,8 @@ class FromHost(TensorEnv):
 
     def step(self, actions: Tree) -> Step:
         step = self._inner.step(tree.map_leaves(to_numpy, actions))
-        return Step(**{name: self._tensors(getattr(step, name)) for name in Step.__slots__})
+        fields = {name: getattr(step, name) for name in Step.__slots__ if name != "info"}
+        return Step(**self._tensors(fields), info=map_info(self._tensor, step.info))
 
     _reset, _step = reset, step  # type: ignore[assignment]  # the inner batch makes the checks
 

@@ -24,7 +24,7 @@ import numpy as np
 from keelrl import tree
 from keelrl._arrays import to_numpy
 from keelrl.envs._adapter import Adapter, AdapterError
-from keelrl.envs._infos import batch_info
+from keelrl.envs._infos import gathered_info
 from keelrl.envs._legal import legal_actions
 from keelrl.envs._masking import IN_INFO, IN_METHOD, OBSERVATION, OFFER_A_MASK, MaskReader
 from keelrl.envs._pettingzoo.agents import Agent, agents_of, mask_source
@@ -226,7 +226,9 @@ class JointEnv(Adapter, ABC):
         """A column for each agent. Other keys are only named, for the hint about a misspelling."""
         infos = [self._infos.get(agent) for agent in self._agents]
         keys = {key for info in infos if info for key in info}
-        return {key: batch_info(infos, key) if key in self._info_keys else None for key in keys}
+        info = gathered_info(infos, [key for key in self._info_keys if key in keys])
+        info.update(dict.fromkeys(keys - info.keys()))
+        return info
 
     def _add_masks(self) -> None:
         """Mask the agents that have a mask at their first move, and any that a trial never sees."""

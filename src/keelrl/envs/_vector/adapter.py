@@ -16,7 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from keelrl import tree
 from keelrl._arrays import is_tensor, to_numpy
 from keelrl.envs import _normalizers
-from keelrl.envs._infos import FINAL_OBS_KEYS, column_of, entry_of, keys_of
+from keelrl.envs._infos import FINAL_OBS_KEYS, Info, column_of, entry_of, flags_of, keys_of
 from keelrl.envs._masking import IN_INFO, IN_METHOD, lacks_mask, mask_method
 from keelrl.envs._pickling import Pickled
 from keelrl.envs._tensors import PythonEnv, are_equal, copied
@@ -116,7 +116,7 @@ class VectorAdapter(PythonEnv):
             terminated=terminated,
             truncated=truncated,
             final_obs=tree.copy(obs),
-            info={key: self._info(result.info, key, ended) for key in self._info_keys},
+            info=self._info(result.info, ended) if self._info_keys else {},
         )
         if self._key_watch:
             self._key_watch.note(
@@ -377,7 +377,18 @@ class VectorAdapter(PythonEnv):
             raise self._env_error(None, f"{name} has shape {column.shape}, not ({self.num_envs},).")
         return column
 
-    def _info(self, info: Any, key: str, ended: Array) -> Array:
+    def _info(self, info: Any, ended: Array) -> Info:
+        values = {key: self._entry(info, key, ended) for key in self._info_keys}
+        return Info(values, {key: self._reported(info, key, ended) for key in values})
+
+    def _reported(self, info: Any, key: str, ended: Array) -> Array:
+        """Where `_entry` is what an environment gave in this step, and not in its reset."""
+        final_info = entry_of(info, "final_info")
+        has_moved = final_info is not None and key in keys_of(final_info) | keys_of(self._bare.info)
+        now, final = (to_numpy(flags_of(each, key)) for each in (info, final_info))
+        return np.where(ended & has_moved, final, now)
+
+    def _entry(self, info: Any, key: str, ended: Array) -> Array:
         values = column_of(info, key, self.num_envs)
         # In same-step mode an ended environment's own info has moved, and its reset's is on top.
         final_info = entry_of(info, "final_info")

@@ -13,6 +13,7 @@ from keelrl import kernels, tree
 from keelrl._random import derive_seed, env_seeds
 from keelrl.envs._base import RESTARTED, Env, calls_lost, shard_name, split_envs
 from keelrl.envs._failure import Failure
+from keelrl.envs._infos import Info
 from keelrl.envs._key_watch import KeyWatch
 from keelrl.envs._pickling import pack_call
 from keelrl.envs._workers.memory import Exchange, SharedMemory
@@ -117,11 +118,9 @@ class WorkerPool(Env):
             self._restarts_in_a_row = 0
 
         step = exchange.read()
-        for key in self._options["info_keys"]:
+        if keys := self._options["info_keys"]:
             replies = map(dict(zip(stepping, answers, strict=True)).get, self._all_workers)
-            step.info[key] = _join_info(
-                [reply[0][key] if reply else None for reply in replies], self._shards
-            )
+            step.info = _join_infos([reply and reply[0] for reply in replies], keys, self._shards)
         if self._key_watch:
             self._key_watch.note(key for reply in answers if reply for key in reply[1])
         if self._restart:
@@ -363,6 +362,16 @@ def _joined(parts: list[Any]) -> Any:
     if isinstance(parts[0], list):
         return [row for part in parts for row in part]
     return np.concatenate(parts) if np.ndim(parts[0]) else parts[0]
+
+
+def _join_infos(infos: list[Any], keys: Sequence[str], shards: list[range]) -> Info:
+    """Of all workers, with None for one that took no step."""
+    values, flags = {}, {}
+    for key in keys:
+        values[key] = _join_info([info and info[key] for info in infos], shards)
+        if any(isinstance(info, Info) for info in infos):
+            flags[key] = _join_info([info and info.reported[key] for info in infos], shards)
+    return Info(values, flags)
 
 
 def _join_info(parts: Iterable[Array | None], shards: list[range]) -> Array:

@@ -217,7 +217,7 @@ class AgentsLearner(Learner):
         steps, episodes, mean_return = self.algorithms[0].updates, 0, None
         if not self.plan.is_offline:
             source = self._source
-            steps, episodes, metrics = source.steps, source.episodes, metrics | source._metrics
+            steps, episodes, metrics = source.steps, source.episodes, metrics | source._to_log()
             if source.agent_returns is not None:
                 returns = dict(zip(self._agents, source.agent_returns.tolist(), strict=True))
                 mean_return = sum(returns.values()) / len(returns)
