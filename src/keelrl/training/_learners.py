@@ -22,7 +22,7 @@ from keelrl.datasets import (
     fingerprint,
     load_dataset,
 )
-from keelrl.envs import EnvSource
+from keelrl.envs import Env, EnvSource
 from keelrl.nn import Learners, Network, active_learners
 from keelrl.replay import Hindsight, ReplayBuffer, capacity_to_split, clip_rewards, split_into_rings
 from keelrl.training._collecting import Environments
@@ -106,6 +106,13 @@ class Learner(ABC):
     def start_new_episodes(self) -> None:  # noqa: B027
         """After something else has stepped its environments."""
 
+    def read_statistics(self) -> State | None:
+        """Those of the wrappers of the environments that a single agent learns in."""
+        return None
+
+    def restore_statistics(self, state: State) -> None:  # noqa: B027
+        """Before the first step."""
+
     def redistributed(self, states: list[State]) -> State:
         """This learner's part of what another number of learners saved."""
         return states[0]
@@ -162,7 +169,7 @@ class OnlineLearner(Learner):
         super().__init__(plan, envs, network, dataset)
         if envs.env.device is not None:
             self.algorithm._updater.stay_on_device()
-        self._collector = envs.collector_for(self.algorithm.policy)
+        self._envs, self._collector = envs, envs.collector_for(self.algorithm.policy)
         if isinstance(self.algorithm, OffPolicyAlgorithm):
             self.buffer = self.algorithm.make_buffer(envs.num_envs)
             if hindsight and not self.buffer.hindsight:
@@ -188,6 +195,14 @@ class OnlineLearner(Learner):
 
     def start_new_episodes(self) -> None:
         self._collector._start_new_episodes()
+
+    def read_statistics(self) -> State | None:
+        return self._envs.read_statistics()
+
+    def restore_statistics(self, state: State) -> None:
+        self._envs.restore_statistics(state)
+        if isinstance(self.env, Env):  # whose first observations are in the old terms
+            self.start_new_episodes()
 
     def redistributed(self, states: list[State]) -> State:
         own = {"collector": self._collector._for_other_envs(states[0]["collector"])}

@@ -1,0 +1,50 @@
+"""The settings that a source implies. They beat a preset, and the user's own beat them."""
+
+from pathlib import Path
+from typing import Any
+
+from keelrl._support import is_ours
+from keelrl.algorithms import ALGORITHMS, OfflineAlgorithm, OnPolicyAlgorithm
+from keelrl.training._algorithm_source import AlgorithmSource
+from keelrl.training._plan import declared_settings
+from keelrl.training._warm_start.source import Source
+
+# What keeps a good policy from being undone at once. benchmarks/fine_tuning.py measures it.
+_ONLINE = {"warmup_steps": 0, "initial_epsilon": 0.1, "target_kl": 0.02}
+_ON_POLICY_WARMUP, _OFF_POLICY_WARMUP = 8192, 4000
+_COOL = 0.05  # a temperature for a policy that has had none, which 1 would turn into noise
+
+
+def settings_from(path: Path, algorithm: AlgorithmSource) -> dict[str, Any]:
+    """Those that build the source's network again, and that keep its score from collapsing.
+
+    Raises:
+        FileNotFoundError: There is nothing at `path`, or it is a folder without a run.
+        ValueError: It is damaged or holds no policy.
+    """
+    source, declared = Source.at(path), declared_settings(algorithm)
+    implied = source.shape | ({} if source.log_std is None else {"log_std": source.log_std})
+    if not issubclass(algorithm.kind, OfflineAlgorithm):
+        guards = _guards(source, algorithm)
+        implied |= {name: guards[name] for name in guards.keys() - algorithm.own_settings}
+
+    # A user's config may have a field of the same name, with a meaning of its own.
+    base = next(each for each in algorithm.kind.__mro__ if is_ours(each))
+    ours = declared_settings(AlgorithmSource(base))
+    return {
+        name: declared[name].checked(value)
+        for name, value in implied.items()
+        if name in declared and name in ours
+        if (declared[name].kind, declared[name].about) == (ours[name].kind, ours[name].about)
+    }
+
+
+def _guards(source: Source, algorithm: AlgorithmSource) -> dict[str, Any]:
+    kind = algorithm.kind
+    if not issubclass(kind, tuple(ALGORITHMS.values())):  # which may have no critic, or no KL
+        return {"warmup_steps": 0}
+    warmup = _ON_POLICY_WARMUP if issubclass(kind, OnPolicyAlgorithm) else _OFF_POLICY_WARMUP
+    guards = _ONLINE | {"critic_warmup": warmup}
+    if "temperature" in declared_settings(algorithm):
+        guards["temperature"] = source.temperature() or _COOL
+    return guards
