@@ -165,6 +165,8 @@ class Samples:
         advantage: `[batch]`, standardized if `normalize_advantage` is set.
         target: The return that the critic should predict, `[batch]`.
         old_log_prob: Of each action when it was drawn, `[batch]`, if that was asked for.
+        old_value: The critic's value before the first step, `[batch]`, in the units of `target`,
+            if the config has a `clip_range_vf` that is set.
         extras: Further tensors of your own, `[batch, ...]`, which are shuffled with the rest.
     """
 
@@ -173,4 +175,5 @@ class Samples:
     advantage: Tensor
     target: Tensor
     old_log_prob: Tensor | None = None
+    old_value: Tensor | None = None
     extras: dict[str, Tree] = field(default_factory=dict)

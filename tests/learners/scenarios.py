@@ -19,7 +19,7 @@ from toys import Counter
 
 import keelrl
 from keelrl import Rollout, tree
-from keelrl.algorithms import OfflineAlgorithm
+from keelrl.algorithms import PPO, OfflineAlgorithm
 from keelrl.distributed import joined_learners
 
 RANK, COUNT = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
@@ -117,6 +117,18 @@ def parts_of_a_rollout(folder):
                 metrics = trainer.algorithm.update(Rollout(**fields))
         found[backend] = {"weights": weights(trainer.policy), "metrics": metrics}
     return found
+
+
+class Disagreeing(PPO):
+    """After n steps, the first learner's KL is 0 and the second's is 2 n."""
+
+    def loss(self, batch):
+        return super().loss(batch) | {"approx_kl": 2.0 * RANK * self.optimizer._steps}
+
+
+def stopping(folder):
+    settings = SMALL_PPO | {"steps": 48, "epochs": 4, "target_kl": 3, "capture": "always"}
+    return summary(keelrl.train(Disagreeing, "CartPole-v1", out=folder / "stopping", **settings))
 
 
 def online(folder):

@@ -69,8 +69,9 @@ def test_two_learners_on_halves_of_a_batch_take_the_step_of_one_on_the_whole(tmp
 
 
 def test_a_run_of_two_resumes_exactly_and_goes_on_with_three_or_one(tmp_path):
-    first, second = findings(tmp_path, 2, "online", "agents")
+    first, second = findings(tmp_path, 2, "online", "agents", "stopping")
     assert first == second
+    assert first["stopping"]["updates"] == 5  # at a mean KL of 5, which is past 1.5 * 3
     for name, runs in first["online"].items():
         assert runs["resumed"] == runs["whole"]
         updates = 4 * 2 * 2 if name == "ppo" else (192 - 12) // 6

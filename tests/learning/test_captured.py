@@ -99,6 +99,20 @@ REPLAY = {"warmup_steps": 24, "batch_size": 16, "buffer_size": 200, "anneal": Tr
             REPLAY | {"updates_per_step": 0.25, "renorm_warmup": 40},
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "sac",
+            "Pendulum-v1",
+            REPLAY
+            | {"updates_per_step": 0.1, "learning_rate_schedule": "cosine", "critic_warmup": 130},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "dqn",
+            "CartPole-v1",
+            REPLAY
+            | {"learning_rate_schedule": lambda done: done * 0.01**done * 9, "anneal": False},
+            marks=pytest.mark.slow,
+        ),
         ("dqn", "CartPole-v1", REPLAY | {"prioritized": True, "n_step": 3, "target_every": 7}),
         ("dqn", "CartPole-v1", REPLAY | {"stop_at_return": 5, "steps": 4000, "n_step": 3}),
     ],

@@ -5,6 +5,7 @@ from keelrl._support._extras import missing, require
 from keelrl._support._memory import gigabytes, memory_limit
 from keelrl._support._names import FOR_ENV_ARGUMENTS, nearest_name, unknown_name
 from keelrl._support._origins import absolute_source, is_ours, located, source_of
+from keelrl._support._schedules import Schedule, checked_schedule, factor_at
 from keelrl._support._settings import (
     Setting,
     Settings,

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 from keelrl._support._checks import whole_number
 from keelrl._support._names import unknown_name
 from keelrl._support._origins import is_ours, located
+from keelrl._support._schedules import Schedule, checked_schedule, how_to_schedule
 
 T = TypeVar("T")
 
@@ -58,7 +59,12 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
-    """What a field allows. `kind` is bool, int, float or str: of each entry, in a `container`."""
+    """What a field allows. `kind` is bool, int, float or str: of each entry, in a `container`.
+
+    Attributes:
+        is_schedule: It is a `Schedule`, which a flag gives as a tuple of words.
+        has_schedule: The config has such a field for this one.
+    """
 
     name: str
     kind: type
@@ -70,11 +76,15 @@ class Setting:
     above: float | None = None
     at_most: float | None = None
     choices: Sequence[Any] | None = None
+    is_schedule: bool = False
+    has_schedule: bool = False
 
     def checked(self, value: Any) -> Any:
         """`value` as the field's own type, or an error that names the setting."""
         if value is None and self.is_optional:
             return None
+        if self.is_schedule:
+            return checked_schedule(self.name, value)
         if self.container is None:
             return self._checked_entry(self.name, value)
         if not isinstance(value, (list, tuple)):
@@ -100,7 +110,8 @@ class Setting:
             number = whole_number(name, value, at_least=least)
             at_most = _LARGEST_INTEGER if at_most is None else at_most
         elif isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be a number, but it is {value!r}.")
+            advice = f" {how_to_schedule(name)}" if self.has_schedule else ""
+            raise TypeError(f"{name} must be a number, but it is {value!r}.{advice}")
         elif not math.isfinite(number := float(value)) and number != self.default:
             raise ValueError(f"{name} must be finite, but it is {value}.")
         if at_least is not None and number < at_least:
@@ -134,6 +145,9 @@ def _read_settings(config: Any) -> dict[str, Setting]:
                 about = {}  # a subclass has its own use for the name
             given = {key: value for key, value in about.items() if value is not None}
             found[each.name] = Setting(name=each.name, default=default, **(shape | given))
+    for name in found:
+        if (schedule := found.get(f"{name}_schedule")) and schedule.is_schedule:
+            found[name] = replace(found[name], has_schedule=True)
     return found
 
 
@@ -189,6 +203,8 @@ def _evaluated(annotation: Any) -> Any:
 
 
 def _shape_of(hint: Any) -> dict[str, Any] | None:
+    if hint == Schedule:
+        return {"kind": str, "container": tuple, "is_optional": True, "is_schedule": True}
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     kinds = {option for option in options if option is not NoneType}
     if len(kinds := {float} if kinds == {int, float} else kinds) != 1:

@@ -3,7 +3,7 @@
 Each algorithm is one file that uses only public names, so a copy of it is a start for your own.
 """
 
-from keelrl._support import fixed, setting
+from keelrl._support import Schedule, fixed, setting
 from keelrl.algorithms._core import (
     Algorithm,
     AlgorithmConfig,
@@ -90,6 +90,7 @@ __all__ = [
     "PQNConfig",
     "SACConfig",
     "Samples",
+    "Schedule",
     "TD3BCConfig",
     "TD3Config",
     "TQCConfig",

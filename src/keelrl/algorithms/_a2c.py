@@ -19,6 +19,7 @@ class A2CConfig(OnPolicyConfig):
     optimizer: str = "rmsprop"
     normalize_advantage: bool = False
     adaptive_kl: float = fixed(0.0)
+    target_kl: float | None = fixed(None)
     gae_lambda: float = setting(1.0, "GAE's lambda; 1 gives n-step returns", at_least=0, at_most=1)
 
 
@@ -54,6 +55,6 @@ class A2C(OnPolicyAlgorithm):
             "entropy": distribution.entropy().mean(),
         }
         loss = terms["policy_loss"] + self.config.value_coef * terms["value_loss"]
-        if self.config.entropy_coef:
+        if self.config.entropy_coef_schedule or self.config.entropy_coef:  # a tensor, if scheduled
             loss = loss - self.config.entropy_coef * terms["entropy"]
         return terms | {"loss": loss}

@@ -17,6 +17,7 @@ class PGConfig(OnPolicyConfig):
     rollout_steps: int = 256
     learning_rate: float = 3e-3
     adaptive_kl: float = fixed(0.0)
+    target_kl: float | None = fixed(None)
 
 
 class PG(OnPolicyAlgorithm):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from keelrl import Rollout
-from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, setting
+from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, Schedule, setting
 from keelrl.nn import ActorCritic
 
 
@@ -19,6 +19,12 @@ class PPOConfig(OnPolicyConfig):
     minibatch_size: int = setting(128, "the most transitions in a gradient step", at_least=1)
     gae_lambda: float = setting(0.95, "GAE's lambda", at_least=0, at_most=1)
     clip_range: float = setting(0.2, "how far a probability ratio may profitably move", above=0)
+    clip_range_schedule: Schedule = setting(  # noqa: RUF009
+        None, "how that changes over the run, given as learning_rate_schedule is"
+    )
+    clip_range_vf: float | None = setting(
+        None, "how far a value may profitably move, in scaled rewards; 0 never clips", at_least=0
+    )
 
 
 class PPO(OnPolicyAlgorithm):
@@ -48,6 +54,9 @@ class PPO(OnPolicyAlgorithm):
         value_loss  = (V(obs) - target) ** 2
         loss        = policy_loss + value_coef * value_loss - entropy_coef * entropy
         ```
+
+        With `clip_range_vf`, a row's value loss is the larger of that and the same with V clipped
+        to within that range of `old_value`, as in OpenAI's PPO2 and in MAPPO.
         """
         assert batch.old_log_prob is not None
         config = self.config
@@ -56,11 +65,18 @@ class PPO(OnPolicyAlgorithm):
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - config.clip_range, 1 + config.clip_range)
         policy_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
-        value_loss = mse_loss(value, batch.target)
+        if limit := config.clip_range_vf:
+            assert batch.old_value is not None, "clip_range_vf needs the old_value of Samples."
+            near = value.clamp(batch.old_value - limit, batch.old_value + limit)
+            value_loss = torch.maximum(
+                (value - batch.target) ** 2, (near - batch.target) ** 2
+            ).mean()
+        else:
+            value_loss = mse_loss(value, batch.target)
         entropy = distribution.entropy().mean()
 
         loss = policy_loss + config.value_coef * value_loss
-        if config.entropy_coef:
+        if config.entropy_coef_schedule or config.entropy_coef:  # a tensor, if scheduled
             loss = loss - config.entropy_coef * entropy
         change = log_ratio.detach().expm1()
         return {

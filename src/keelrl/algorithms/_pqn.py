@@ -21,7 +21,7 @@ class PQNConfig(OnPolicyConfig):
     critic_warmup: int = fixed(0)
     activation: str = "relu"
     entropy_coef: float = fixed(0.0)
-    entropy_coef_schedule: Schedule = fixed(None)
+    entropy_coef_schedule: Schedule = fixed(None)  # noqa: RUF009
     value_coef: float = fixed(1.0)
     normalize_advantage: bool = fixed(False)
     adaptive_kl: float = fixed(0.0)

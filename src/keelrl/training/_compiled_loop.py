@@ -185,9 +185,10 @@ class _Parts:
     def _schedules(self, progress: Array) -> dict[Dial, Array]:
         """What `update` and `set_exploration` would set, at each of these shares of the run."""
         algorithm, updater, schedules = self._algorithm, self._algorithm._updater, {}
-        if algorithm.config.anneal:
+        if updater.schedules.of_rate:
+            factors = np.fromiter(map(updater.schedules.rate_factor, progress.tolist()), np.float64)
             for optimizer, rate in updater.rates.full_rates(updater.parts.optimizers):
-                schedules[optimizer._rate] = rate * (1 - progress)
+                schedules[optimizer._rate] = rate * factors
         if algorithm.exploration_rate(0.0) is not None:
             rates = map(algorithm.exploration_rate, progress.tolist())
             schedules[algorithm.policy._epsilon] = np.fromiter(rates, np.float64)

@@ -4,7 +4,8 @@ _algorithm    what all share; _on_policy, _off_policy and _offline are the three
 _config       the settings of all; _policy_checks holds the policy to them
 _warmup       holds the actor still while the critics catch up
 _updater      runs a gradient step: network modes and capture; _results checks what it returns
-_rates        anneals each optimizer from its own learning rate
+_schedules    moves settings over the run; _rates does so for each optimizer's own learning rate
+_early_stop   undoes the steps that are past target_kl
 _parts        finds an algorithm's modules and optimizers
 _state        saves and restores its attributes
 _constants    the Python values that a recording would freeze

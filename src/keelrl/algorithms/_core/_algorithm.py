@@ -91,7 +91,8 @@ class Algorithm:
         self.rng = np.random.default_rng(derive_seed(seed, "updates"))
         with seeded(derive_seed(seed, "critics"), self.device), asking_for(traits_to_ask(self)):
             self._updater = Updater(self, seed, network)
-            self.build()
+            with self._updater.schedules.in_config():  # since it may keep what it reads
+                self.build()
             self._finish_building()
 
     def build(self) -> None:

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from keelrl._capture import MODES
-from keelrl._support import Settings, capability, is_ours, setting
+from keelrl._support import Schedule, Settings, capability, is_ours, setting
 from keelrl.nn import ACTIVATIONS, PRECISIONS
 
 
@@ -16,6 +16,9 @@ class AlgorithmConfig(Settings):
     rollout_steps: int = setting(128, "steps in each environment between updates", at_least=1)
     learning_rate: float = setting(3e-4, "the optimizer's step size", above=0, at_most=1e30)
     anneal: bool = setting(False, "lower each learning rate linearly to zero over the run")
+    learning_rate_schedule: Schedule = setting(  # noqa: RUF009
+        None, "in place of anneal: constant, linear, cosine, factors such as 1 1 0, or file.py:name"
+    )
     critic_warmup: int = setting(
         0, "the run's first steps, in which only the critics learn; for fine-tuning", at_least=0
     )

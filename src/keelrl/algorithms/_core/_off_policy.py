@@ -87,7 +87,7 @@ class BatchAlgorithm(Algorithm):
 
         Args:
             batch: Of arrays or tensors, as from `ReplayBuffer.sample`.
-            progress: The share of the run so far, for `config.anneal`.
+            progress: The share of the run so far, for `anneal` and the schedules.
 
         Returns:
             What `learn` returned. Tensors stay on their device, so that it is not kept waiting.

@@ -9,10 +9,11 @@ import torch
 from keelrl import tree
 from keelrl._arrays import like, to_numpy
 from keelrl._capture import refuse
-from keelrl._support import capability, located, setting, whole_number
+from keelrl._support import Schedule, capability, located, setting, whole_number
 from keelrl.algorithms._core._advantages import advantages_and_targets, scaled_rewards
 from keelrl.algorithms._core._algorithm import Algorithm
 from keelrl.algorithms._core._config import AlgorithmConfig
+from keelrl.algorithms._core._early_stop import mean_kl
 from keelrl.algorithms._core._estimator import Estimator
 from keelrl.algorithms._core._rates import adapt, adapting
 from keelrl.algorithms._core._samples import count_of, shuffled, shuffled_sequences, step_id_in
@@ -26,11 +27,17 @@ class OnPolicyConfig(AlgorithmConfig):
 
     optimizer: str = setting("adam", "the optimizer", choices=tuple(OPTIMIZERS))
     entropy_coef: float = setting(0.0, "the weight of the entropy bonus", at_least=0)
+    entropy_coef_schedule: Schedule = setting(  # noqa: RUF009
+        None, "how that changes over the run, given as learning_rate_schedule is"
+    )
     value_coef: float = setting(0.5, "the weight of the critic's loss", at_least=0)
     normalize_reward: bool = setting(True, "scale rewards so that returns are of size one")
     normalize_advantage: bool = setting(True, "standardize the advantages of each rollout")
     adaptive_kl: float = setting(
         0.0, "adapt the learning rate to keep approx_kl near this; 0 does not", at_least=0
+    )
+    target_kl: float | None = setting(
+        None, "stop a rollout's epochs once approx_kl is 1.5 times this; 0 never does", at_least=0
     )
     central_critic: bool = setting(
         False, "with several agents, let the critic see env.state(), or all their observations"
@@ -64,10 +71,11 @@ class OnPolicyAlgorithm(Algorithm):
         Args:
             rollout: As from `Collector.collect`. One of tensors is learned from on its device,
                 which only the end of this call waits for.
-            progress: The share of the run that lay before it, for `config.anneal`.
+            progress: The share of the run that lay before it, for `anneal` and the schedules.
 
         Returns:
-            What `learn` returned, as floats, and the first optimizer's `learning_rate`.
+            What `learn` returned, as floats, with the first optimizer's `learning_rate`, each
+            setting that has a schedule, and `explained_variance` if advantages were estimated.
 
         Raises:
             DivergedError: One of those is not finite.
@@ -80,7 +88,7 @@ class OnPolicyAlgorithm(Algorithm):
             updater.stay_on_device()
         if getattr(rollout, "context", None) or self.policy._traits.recurrent:
             rollout = _in_context(rollout, self.policy, updater.count)
-        updater.unseen_obs = rollout.obs
+        updater.unseen_obs, updater.diagnostics = rollout.obs, {}
         with updater.watching():
             tensors = _as_tensors(rollout, self.policy)
             if updater.step_name == "learn":
@@ -90,7 +98,8 @@ class OnPolicyAlgorithm(Algorithm):
         self._update_normalizers()
         updater.transitions += tensors.reward.numel() * updater.learners.count  # type: ignore[attr-defined]
         results.pop("td_error", None)
-        return updater.report(results)
+        diagnostics = {name: x for name, x in updater.diagnostics.items() if name not in results}
+        return updater.report(results | diagnostics)
 
     def estimate_advantages(
         self, rollout: Rollout, gae_lambda: float, *, log_probs: bool = False
@@ -103,7 +112,8 @@ class OnPolicyAlgorithm(Algorithm):
 
         V is `policy.value`, and 0 after a termination. Either kind of ending stops the sum.
         This also updates the policy's normalizers, and applies `normalize_reward` and
-        `normalize_advantage`, so call it once for each rollout.
+        `normalize_advantage`, so call it once for each rollout. The metrics gain
+        `explained_variance`, which is `1 - Var(target - V(obs)) / Var(target)`.
 
         Args:
             rollout: Of tensors, as `learn` gets it.
@@ -129,13 +139,16 @@ class OnPolicyAlgorithm(Algorithm):
             values = estimator.values(rollout, truncated, None if _normalizes(policy) else value)
             settings = config.gamma, gae_lambda, config.normalize_advantage
             outcome = reward, terminated, truncated
-            advantage, target = capture(advantages_and_targets)(outcome, values, *settings)
+            advantage, target, share = capture(advantages_and_targets)(outcome, values, *settings)
+        updater.diagnostics = {"explained_variance": share}
+        clips_values = getattr(config, "clip_range_vf", None)
         return Samples(
             obs=tree.flatten_time(rollout.obs),
             raw_action=tree.flatten_time(rollout.raw_action),
             advantage=to_tensor(advantage, policy.device),
             target=to_tensor(target, policy.device),
             old_log_prob=old_log_prob,
+            old_value=to_tensor(values[0].ravel(), policy.device) if clips_values else None,
         )
 
     def fit(
@@ -144,6 +157,8 @@ class OnPolicyAlgorithm(Algorithm):
         """Call your `learn_minibatch` on shuffled minibatches, and return its last results.
 
         For a recurrent policy, it shuffles sequences of up to `config.sequence_length` steps.
+        With `config.target_kl`, it stops at the first step whose "approx_kl" is too large, and the
+        networks and optimizers are left as they were before that step.
 
         Args:
             samples: A `Samples`, or any dataclass or dict of tensors with one row a transition.
@@ -163,7 +178,20 @@ class OnPolicyAlgorithm(Algorithm):
         size = (
             count if minibatch_size is None else min(updater.learners.share(minibatch_size), count)
         )
-        config, device = self.config, self.policy.device
+        if not (stop := updater.early_stop):
+            return self._take_passes(samples, count, size, epochs)
+        stop.reset(self.policy.device, is_first=not updater.has_stepped)
+        for _ in range(epochs):
+            results = self._take_passes(samples, count, size, 1)
+            if updater.recount():
+                break
+        return results
+
+    def default_policy(self) -> Policy:
+        return self.make_policy(ActorCritic)
+
+    def _take_passes(self, samples: Any, count: int, size: int, epochs: int) -> dict[str, Any]:
+        config, updater, device = self.config, self._updater, self.policy.device
         if self.policy._traits.recurrent and (step_id := step_id_in(samples)) is not None:
             size = whole_number("minibatch_size", size, at_least=1)
             length = min(config.sequence_length, config.rollout_steps, size)
@@ -178,9 +206,6 @@ class OnPolicyAlgorithm(Algorithm):
             results |= updater.take_steps(len(minibatches), samples, minibatches)
         return results
 
-    def default_policy(self) -> Policy:
-        return self.make_policy(ActorCritic)
-
     def _finish_building(self) -> None:
         if not getattr(self.policy, "return_statistics", None):  # only an ActorCritic has its own
             self._return_statistics = Normalizer()
@@ -194,12 +219,9 @@ class OnPolicyAlgorithm(Algorithm):
     def _after_step(self, results: Any) -> dict[str, torch.Tensor]:
         if not capability(self.config, "adaptive_kl"):
             return {}
-        kl = results.get("approx_kl") if isinstance(results, dict) else None
-        if not isinstance(kl, torch.Tensor):
-            problem = 'adaptive_kl needs each gradient step to return "approx_kl", as a tensor.'
-            raise ValueError(located(self.learn, f"{problem} Return it, or leave adaptive_kl out."))
-        config, updater = self.config, self._updater
-        kl = updater.learners.mean(kl.detach().float().reshape(()))
+        config, updater, kl = self.config, self._updater, mean_kl(self, results, "adaptive_kl")
+        if stop := updater.early_stop:  # the steps after the one that stops count for nothing
+            kl = torch.where(stop.goes_on, kl, config.adaptive_kl)
         if not updater.held:  # an actor that stands still would drive the rate to its limit
             adapt(self._rate_factor, kl, config.adaptive_kl, config.learning_rate)
         first = next(iter(updater.parts.optimizers.values()))

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from keelrl.nn import Normalizer, ObsNormalizers, Optimizer, Policy
+from keelrl.nn import Learners, Normalizer, ObsNormalizers, Optimizer, Policy, to_array
 
 _NOT_STATE = {"config", "obs_spec", "action_spec", "device", "_updater"}
 _DEEPEST = 16  # containers within containers; one that holds itself would never end
@@ -46,6 +48,18 @@ class Parts:
             if any(id(weight) in learning for weight in module.parameters())
         ]
         return cls(modules, optimizers, trained)
+
+    def join(self, learners: Learners) -> None:
+        """Take the first learner's weights, and have torch's optimizers see the mean gradient."""
+        optimizers = self.optimizers.values()
+        states = (module.state_dict().values() for module in self.modules.values())
+        tensors = [*chain.from_iterable(states), *chain.from_iterable(map(weights_in, optimizers))]
+        tensors = [t.detach() for t in tensors if isinstance(t, Tensor) and not is_lazy(t)]
+        firsts = learners.gather(None if learners.rank else list(map(to_array, tensors)))
+        for tensor, array in zip(tensors, firsts[0] or (), strict=True):
+            tensor.copy_(torch.from_numpy(array))
+        of_torch = (weights_in(each) for each in optimizers if not isinstance(each, Optimizer))
+        learners.average_gradients_of(list(dict.fromkeys(chain.from_iterable(of_torch))))
 
 
 def normalizers_in(parts: Parts) -> list[tuple[str, ObsNormalizers]]:

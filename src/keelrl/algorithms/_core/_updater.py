@@ -5,19 +5,16 @@ An algorithm holds all of this under one name, so that its own attributes cannot
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from keelrl import tree
 from keelrl._arrays import to_numpy
@@ -38,20 +35,24 @@ from keelrl.algorithms._core._constants import (
     names_read,
     warn_of_global_draws,
 )
-from keelrl.algorithms._core._parts import Parts, all_normalizers, weights_in
+from keelrl.algorithms._core._early_stop import EarlyStop, mean_kl, snapshot
+from keelrl.algorithms._core._parts import Parts, all_normalizers
 from keelrl.algorithms._core._rates import LearningRates, first_rate
-from keelrl.algorithms._core._results import author_of, checked_results
+from keelrl.algorithms._core._results import (
+    author_of,
+    checked_results,
+    means_on_host,
+    require_finite,
+)
 from keelrl.algorithms._core._samples import Minibatches
+from keelrl.algorithms._core._schedules import Schedules
 from keelrl.algorithms._core._state import State
 from keelrl.algorithms._core._warmup import Held
-from keelrl.errors import DivergedError
 from keelrl.nn import (
-    Optimizer,
     Policy,
     active_learners,
     autocast_for,
     tf32_products,
-    to_array,
     usual_defaults,
     usual_modes,
 )
@@ -75,7 +76,7 @@ class Updater:
 
     def __init__(self, algorithm: Algorithm, seed: int, network: Network | None) -> None:
         self.algorithm, self.seed, self.network = algorithm, seed, network
-        self.rng, self.rates = algorithm.rng, LearningRates()
+        self.rng, self.rates, self.schedules = algorithm.rng, LearningRates(), Schedules(algorithm)
         self.learners = active_learners.get()
         self.precision = _precision_of(algorithm.config)
         self._has_fed_normalizers = False
@@ -83,6 +84,9 @@ class Updater:
         self.count = self.rollouts = self.transitions = 0
         self.held: Held | None = None
         self._critic_warmup = 0
+        self._early_stop: EarlyStop | None = None
+        self.has_stepped = False  # in this `learn`, through `take_steps`
+        self.diagnostics: dict[str, Any] = {}  # of this rollout, from `estimate_advantages`
         self.is_between_steps = False  # in a `learn` that leaves them to `learn_minibatch`
         self.unseen_obs: Any = None  # on-policy, a rollout's, until the normalizers have them
         self.replaced_weights: list[Tensor] = []  # of a policy that `build` has replaced
@@ -124,18 +128,9 @@ class Updater:
 
     def join_learners(self) -> None:
         """After `build`: all start from the first one's weights, and then draw their own noise."""
-        if self.learners.count == 1:
-            return
-        optimizers = self.parts.optimizers.values()
-        states = (module.state_dict().values() for module in self.parts.modules.values())
-        tensors = [*chain.from_iterable(states), *chain.from_iterable(map(weights_in, optimizers))]
-        tensors = [t.detach() for t in tensors if isinstance(t, Tensor) and not is_lazy(t)]
-        firsts = self.learners.gather(None if self.learners.rank else list(map(to_array, tensors)))
-        for tensor, array in zip(tensors, firsts[0] or (), strict=True):
-            tensor.copy_(torch.from_numpy(array))
-        of_torch = (weights_in(each) for each in optimizers if not isinstance(each, Optimizer))
-        self.learners.average_gradients_of(list(dict.fromkeys(chain.from_iterable(of_torch))))
-        self.draw_apart()
+        if self.learners.count > 1:
+            self.parts.join(self.learners)
+            self.draw_apart()
 
     def draw_apart(self) -> None:
         """From the first learner, whose generator's state this one has so far."""
@@ -175,8 +170,12 @@ class Updater:
         if config is not self._config:  # settings are constants of a recording
             self.rates.replace(optimizers, self._config.learning_rate, config.learning_rate)
             self.captured, self._config = {}, config
+            self.schedules.read_config()
             self._read_config()
-        self.rates.anneal(optimizers, 1 - fraction("progress", progress) if config.anneal else 1.0)
+        if self.schedules.of_rate or self.schedules.dials:
+            progress = fraction("progress", progress)
+            self.schedules.move_to(progress, algorithm.policy.device)
+        self.rates.anneal(optimizers, self.schedules.rate_factor(progress))
         is_warming_up = self._critic_warmup and algorithm._is_before(self._critic_warmup)
         self.held = (self.held or Held.of(algorithm, self.parts)) if is_warming_up else None
 
@@ -188,6 +187,21 @@ class Updater:
         self._critic_warmup = delegated(self.algorithm, "critic_warmup") or 0
         if self._critic_warmup:  # now, so that it is refused before the run begins
             self.held = Held.of(self.algorithm, self.parts)
+        target_kl = delegated(self.algorithm, "target_kl")
+        if target_kl and self.step_name == "learn":
+            problem = "target_kl stops the epochs of fit, but this class has no learn_minibatch."
+            raise ValueError(located(self.algorithm.learn, f"{problem} Leave target_kl out."))
+        self._early_stop = EarlyStop(target_kl, self.algorithm.device) if target_kl else None
+
+    @property
+    def early_stop(self) -> EarlyStop | None:
+        """None during the warm-up, when only the normalizers move the policy."""
+        return None if self.held else self._early_stop
+
+    def recount(self) -> bool:
+        """Take the steps that were undone off the count, and say if there were any. It waits."""
+        counted, self.count = self.count, int(self._replayed)
+        return self.count < counted
 
     def capture(self, function: Callable[..., ResultT]) -> Captured[..., ResultT]:
         """`function`, replayed as `config.capture` says."""
@@ -221,7 +235,7 @@ class Updater:
         self, count: int, batch: Any, minibatches: Minibatches | None = None
     ) -> dict[str, Any]:
         """Run the step `count` times, on `batch` or its next minibatch. Gives the last results."""
-        algorithm, done = self.algorithm, 0
+        algorithm, done, self.has_stepped = self.algorithm, 0, True
         if self._replayed.device != (device := algorithm.policy.device):
             self._replayed = self._replayed.to(device)
         results: dict[str, Any] = {}
@@ -248,20 +262,20 @@ class Updater:
 
     def learn_in_python(self, rollout: Any) -> dict[str, Any]:
         """Call a `learn` that is expected to take its steps through `fit`."""
-        algorithm, before, self.is_between_steps = self.algorithm, self.count, True
+        algorithm, self.has_stepped, self.is_between_steps = self.algorithm, False, True
         try:
             with torch.enable_grad(), self.warming_up():
                 results = checked_results(algorithm, algorithm.learn(rollout), algorithm.learn)
         finally:
             self.is_between_steps = False
         self.rollouts += 1
-        if self.count == before:  # it took them itself
-            self.set_count(before + 1)
+        if not self.has_stepped:  # it took them itself
+            self.set_count(self.count + 1)
         return results
 
     def recorded(self, batch: Any, due: tuple[int, ...]) -> Replay | None:
         """The recording of a step at which these periods are due, if one serves from now on."""
-        step = None if self.held else self.captured.get(_step.__name__)
+        step = None if self.held or self.schedules.dials else self.captured.get(_step.__name__)
         return None if step is None else step.recorded(batch, None, due, self._constants())
 
     @contextmanager
@@ -277,6 +291,7 @@ class Updater:
                 usual_modes(keep_autocast=True),  # a user's loop may want it
                 usual_defaults(),
                 self.learners.active(),
+                self.schedules.in_config() if self.schedules.dials else nullcontext(),
                 tf32_products() if self.precision == "tf32" else nullcontext(),
             ):
                 yield
@@ -291,27 +306,11 @@ class Updater:
 
     def report(self, results: dict[str, Any]) -> dict[str, float]:
         """Bring the learners' means to the host in one transfer, and stop on divergence."""
-        device = self._replayed.device
-        tensors = {name: v.to(device) for name, v in results.items() if isinstance(v, Tensor)}
-        values = torch.stack(list(tensors.values())).tolist() if tensors else []
-        metrics = results | dict(zip(tensors, values, strict=True))
-        if self.learners.count > 1:
-            everyones = self.learners.gather(metrics)
-            metrics = {k: _mean([each[k] for each in everyones if k in each]) for k in metrics}
-        for name, value in metrics.items():
-            # A user's diagnostic, such as a mean over no rows, may be NaN in a healthy run.
-            if not math.isfinite(value) and ("loss" in name or not self._may_be_healthy()):
-                raise DivergedError(
-                    f"Training diverged: {name} is {value} after update {self.count}. "
-                    "Lower learning_rate, or normalize the observations and rewards."
-                )
+        metrics = means_on_host(results, self._replayed.device, self.learners)
+        require_finite(self.algorithm, metrics)
         if (rate := first_rate(self.parts.optimizers)) is not None:
             metrics.setdefault("learning_rate", rate)
-        return metrics
-
-    def _may_be_healthy(self) -> bool:
-        weights = (weight for module in self.parts.trained for weight in module.parameters())
-        return not is_ours(type(self.algorithm)) and all(w.isfinite().all() for w in weights)
+        return metrics | {n: d.get() for n, d in self.schedules.dials.items() if n not in metrics}
 
     def _constants(self) -> Hashable:
         """So that a number which is set between updates gets a new recording."""
@@ -339,6 +338,8 @@ def _step(
     """One update. The last two arguments only tell its recordings apart."""
     updater = algorithm._updater
     method = getattr(algorithm, updater.step_name)
+    stop = updater.early_stop
+    before = snapshot(updater.parts) if stop else []
     # One that is in train mode already is left alone, with any layer that its owner has frozen.
     resting = [module for module in updater.parts.trained if not module.training]
     try:
@@ -355,7 +356,9 @@ def _step(
         for module in resting:
             module.eval()
     more_results = algorithm._after_step(results)
-    updater._replayed += 1
+    if stop:
+        stop.undo_if_past(mean_kl(algorithm, results, "target_kl"), before)
+    updater._replayed += stop.goes_on.long() if stop else 1
     if updater.changed:
         refuse(
             f"it changes self.{min(updater.changed)} in Python. Change a tensor in place instead"
@@ -369,7 +372,3 @@ def _update_normalizers(policy: Policy, obs: Any) -> None:
 
 def _precision_of(config: Any) -> str:
     return capability(config, "precision") or "float32"
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
