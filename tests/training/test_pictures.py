@@ -1,11 +1,7 @@
-"""Videos of an agent, and plots of its learning."""
+"""Videos of an agent."""
 
-import json
-import shutil
 import sys
 from ctypes.util import find_library
-from functools import partial
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -13,18 +9,13 @@ import pytest
 from gymnasium.envs.registration import EnvSpec
 from processes import output_of
 from toys import Counter
-from training.runs import SMALL
 
 import keelrl
-from keelrl.cli import main
 from keelrl.envs import EnvSource
 from keelrl.nn import ActorCritic
-from keelrl.training._directory import RunDirectory
-from keelrl.training._plot import draw, read_curve
 
 Image = pytest.importorskip("PIL.Image")
 ffmpeg = pytest.importorskip("imageio_ffmpeg")
-pytest.importorskip("matplotlib")
 
 
 class Brightening(Counter):
@@ -131,93 +122,6 @@ def test_a_video_that_cannot_be_made_says_why(source, name, message, tmp_path):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         keelrl.evaluate(untrained(Counter), source, video=tmp_path / name)
     assert not [*tmp_path.iterdir()]
-
-
-@pytest.fixture(scope="module")
-def template(tmp_path_factory):
-    out = tmp_path_factory.mktemp("template")
-    return keelrl.train("ppo", "CartPole-v1", steps=100, out=out, **SMALL).path
-
-
-def run_like(template, path, returns, **edits):
-    """A run with these returns at steps 100, 200 and so on."""
-    shutil.copytree(template, path)
-    config = path / "config.toml"
-    lines = config.read_text("utf-8").splitlines()
-    kept = [line for line in lines if line.split(" ")[0] not in edits]
-    config.write_text("\n".join(kept + [f"{k} = {v}" for k, v in edits.items()]), "utf-8")
-    records = ({"steps": 100 * n, "mean_return": value} for n, value in enumerate(returns, 1))
-    (path / "metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records), "utf-8")
-    return RunDirectory(path)
-
-
-def test_seeds_share_a_median_and_a_band_and_other_settings_get_their_own(template, tmp_path):
-    runs = [
-        run_like(template, tmp_path / "a", [1, 10], seed=1),
-        run_like(template, tmp_path / "b", [2, 30], seed=2, workers=2),
-        run_like(template, tmp_path / "c", [9, 20], seed=3),
-        run_like(template, tmp_path / "d", [None, 5, 6], epochs=3),
-        run_like(template, tmp_path / "e", [7], env="'Acrobot-v1'"),
-    ]
-    cartpole, acrobot = draw([read_curve(run) for run in runs]).axes
-    assert (cartpole.get_title(), acrobot.get_title()) == ("CartPole-v1", "Acrobot-v1")
-    assert {line.get_label(): line.get_xydata().tolist() for line in cartpole.lines} == {
-        "ppo, epochs=8, median and range of 3": [[100, 2], [200, 20]],
-        "ppo, epochs=3": [[200, 5], [300, 6]],
-    }
-    band = {tuple(point) for point in cartpole.collections[0].get_paths()[0].vertices}
-    assert band == {(100, 1), (100, 9), (200, 10), (200, 30)}
-
-
-def test_environments_that_were_given_as_objects_are_not_taken_for_one(tmp_path, monkeypatch):
-    def lines(*names):
-        figure = draw([read_curve(RunDirectory(Path(name))) for name in names])
-        return [[line.get_label() for line in axes.lines] for axes in figure.axes]
-
-    monkeypatch.chdir(tmp_path)
-    for name, env, seed in [
-        ("short", Counter, 0),
-        ("long", partial(Counter, length=9), 0),
-        ("again", Counter, 1),
-        ("pole", partial(gymnasium.make, "CartPole-v1"), 2),
-    ]:
-        keelrl.train("pg", env, steps=200, seed=seed, out=name, **SMALL)
-    assert lines("short", "long", "pole") == [["pg, short", "pg, long"], ["pg, pole"]]
-    with pytest.warns(RuntimeWarning, match="short, again are taken for seeds of one experiment"):
-        assert lines("short", "again") == [["pg, median and range of 2"]]
-
-
-def test_a_run_with_no_return_does_not_keep_the_others_from_being_drawn(template, tmp_path, capsys):
-    run_like(template, tmp_path / "good", [1, 2])
-    run_like(template, tmp_path / "crashed", [])
-    assert main(["plot", str(tmp_path), "--out", str(tmp_path / "p.png")]) == 0
-    printed = capsys.readouterr()
-    assert "Drew 1 run " in printed.out
-    assert "crashed has logged no return yet" in printed.err
-
-
-def test_plot_takes_a_folder_of_runs_even_while_one_is_writing(template, tmp_path, capsys):
-    run_like(template, tmp_path / "a", [1, 2], env=r"'$\broken$-v0'")
-    with run_like(template, tmp_path / "b", [3, 4]).metrics.open("ab") as file:
-        file.write(b'{"steps": 300, "mean_re')
-    assert main(["plot", str(tmp_path), str(tmp_path / "a"), "--out", str(tmp_path / "p.png")]) == 0
-    assert "Drew 2 runs" in capsys.readouterr().out
-    with Image.open(tmp_path / "p.png") as image:
-        assert image.format == "PNG"
-
-
-def test_plot_refuses_what_it_cannot_draw(template, tmp_path, capsys):
-    early = run_like(template, tmp_path / "early", [None])
-    damaged = run_like(template, tmp_path / "damaged", [1])
-    damaged.metrics.write_bytes(b"[]\n")
-    for path, name, message in [
-        (early.path, "p.png", "has logged no return yet"),
-        (damaged.path, "p.png", "Line 1 of"),
-        (tmp_path / "absent", "p.png", "There is no run at"),
-        (template, "p.doc", "End it in .png"),
-    ]:
-        assert main(["plot", str(path), "--out", str(tmp_path / name)]) == 2
-        assert message in capsys.readouterr().err
 
 
 @pytest.mark.slow

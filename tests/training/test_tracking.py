@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -159,6 +160,23 @@ def test_a_client_may_raise_crash_or_hang(code, seconds, message, tmp_path, monk
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_client_ends_its_run_when_training_is_killed(tmp_path, monkeypatch):
+    code = """
+from pathlib import Path
+class Run:
+    project = id = "a"
+    def update(self, *_, **__): pass
+    def finish(self, exit_code): Path("ended").write_text(str(exit_code))
+Run.config = Run()
+def init(**_): return Run()
+"""
+    stand_in_for_wandb(tmp_path, monkeypatch, code)
+    client, plan = _trackers.InOwnProcess("wandb"), make_plan("pg", None, {}, own_network=False)
+    client.open(_trackers._described("wandb", RunDirectory(tmp_path), plan, 0))
+    client._process.communicate(b'["write", [[0', timeout=60)
+    assert (tmp_path / "ended").read_text() == "1"
+
+
 def test_a_resume_sends_what_the_tracker_has_missed(tracker, tmp_path):
     with log_in(tmp_path) as log:
         for steps in 1, 2, 3, 4:
@@ -310,3 +328,29 @@ def test_the_users_own_runs_get_even_odd_names_and_stay_open(tmp_path):
     (records,) = wandb_records(tmp_path)
     ours, theirs = wandb_history(records)
     assert (list(ours.values()).count(1.5), theirs["afterwards"]) == (len(ODD_NAMES), 1)
+
+
+@pytest.mark.slow
+@needs("mlflow")
+def test_a_server_that_is_down_is_soon_given_up_with_the_cause(tmp_path, monkeypatch):
+    requests = []
+
+    class Down(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            requests.append(self.path)
+            self.send_error(503)
+
+        do_GET = do_POST = answer
+
+    with HTTPServer(("127.0.0.1", 0), Down) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "mine")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.delitem(sys.modules, "mlflow", raising=False)
+        with pytest.warns(RuntimeWarning, match="503"), log_in(tmp_path, mlflow=True) as log:
+            log.write({"steps": 1})
+        server.shutdown()
+    assert sum("get-by-name" in path for path in requests) == 3

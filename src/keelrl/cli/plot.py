@@ -17,11 +17,20 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--out", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (curves.png)"
     )
+    parser.add_argument("--metric", metavar="NAME", help="a name in metrics.jsonl (mean_return)")
+    parser.add_argument(
+        "--x", choices=("steps", "time"), default="steps", help="the horizontal axis (steps)"
+    )
+    parser.add_argument(
+        "--intervals",
+        action="store_true",
+        help="draw the interquartile mean in its 95%% interval, as 'keelrl compare' gives them",
+    )
     arguments = parser.parse(argv)
 
-    from keelrl.training import plot
+    from keelrl.experiments import draw_runs
 
     out = Path(arguments.out).expanduser()
-    count = plot([Path(path).expanduser() for path in arguments.runs], out)
+    _, count = draw_runs(arguments.runs, arguments.metric, arguments.x, arguments.intervals, out)
     print(f"Drew {counted(count, 'run')} in {out}")
     return 0

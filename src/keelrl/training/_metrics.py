@@ -12,9 +12,8 @@ from typing import Any
 
 from keelrl._storage import explaining_write_failures, write_atomically
 from keelrl._support import decode_text
-from keelrl.training._config_file import StoredRun
 from keelrl.training._directory import RunDirectory
-from keelrl.training._plan import RunConfig
+from keelrl.training._plan import Plan
 from keelrl.training._tracker_clients import Line
 from keelrl.training._trackers import Sender, chosen_trackers, require_trackers
 
@@ -24,11 +23,7 @@ __all__ = ["MetricsLog", "NoLog", "require_trackers"]
 class MetricsLog:
     """Opens at a checkpoint's `steps`, dropping the later lines: those steps will be redone."""
 
-    def __init__(
-        self, directory: RunDirectory, plan: Any = None, *, steps: int, **_: Any
-    ) -> None:  # SHIM
-        if _.get("tensorboard"):  # SHIM
-            plan = StoredRun.read(directory.config).plan()
+    def __init__(self, directory: RunDirectory, plan: Plan, *, steps: int) -> None:
         self._path = directory.metrics
         self._callers_error = sys.exc_info()[1]
         earlier = _drop_lines_after(steps, self._path)
@@ -36,7 +31,7 @@ class MetricsLog:
             self._file = self._path.open("ab")
         self._senders = [
             Sender(name, directory, plan, steps=steps, earlier=list(map(_tracked, earlier)))
-            for name in (chosen_trackers(plan.run) if plan else ())
+            for name in chosen_trackers(plan.run)
         ]
 
     def write(self, record: dict[str, Any]) -> None:
@@ -105,8 +100,3 @@ def _drop_lines_after(steps: int, path: Path) -> list[dict[str, Any]]:
         with explaining_write_failures(path):
             os.truncate(path, len(after))
     return records
-
-
-def summary_writer() -> None:  # SHIM
-    """Until `_assembly.py` calls `require_trackers`."""
-    require_trackers(RunConfig(tensorboard=True))

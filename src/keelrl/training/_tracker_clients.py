@@ -18,6 +18,7 @@ Outcome = Literal["FINISHED", "FAILED", "KILLED"]
 
 _LONGEST_NAME = 240  # MLflow takes 250 characters
 _LONGEST_VALUE = 6000
+_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 
 
 class MetricNames(dict[str, str]):
@@ -42,6 +43,9 @@ class MLflow:
         if run["uri"]:
             mlflow.set_tracking_uri(run["uri"])
         self._names, self._is_ours = MetricNames(), not run["users_id"]
+        # A wrong address should show soon, where MLflow would go on trying for minutes.
+        retries = os.environ.get(_RETRIES)
+        os.environ.setdefault(_RETRIES, "2")
         # Seeds that start together would each create the database and the experiment.
         place = _digest(f"{Path.home()} {mlflow.get_tracking_uri()}")[:16]
         with FileLock(Path(tempfile.gettempdir(), f"keelrl-mlflow-{place}.lock")):
@@ -53,6 +57,8 @@ class MLflow:
                 Path(run["id_file"]).write_text(tracked.info.run_id, encoding="utf-8")
             else:
                 tracked = self._client.get_run(run["users_id"])
+        if retries is None:
+            del os.environ[_RETRIES]
         self._id = tracked.info.run_id
         self._log_settings(run["settings"], tracked.data.params)
         return int(tracked.data.metrics.get("steps", 0)) if self._is_ours else int(run["steps"])
