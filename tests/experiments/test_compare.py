@@ -227,11 +227,11 @@ def test_a_sweeps_winner_is_not_pooled_with_its_fresh_seeds(tmp_path):
     for number in range(8):
         write_run(tmp_path / f"trial-{number}", [0, number], learning_rate=(number + 1) / 3000)
     for seed in 1, 2:
-        write_run(tmp_path / "best" / f"seed-{seed}", [0, 5], seed=seed, learning_rate=8 / 3000)
+        write_run(tmp_path / "winner-7" / f"seed-{seed}", [0, 5], seed=seed, learning_rate=8 / 3000)
     (tmp_path / "notes").mkdir()
     (tmp_path / "notes" / "config.toml").write_text("[theme]\nname = 'plain'\n")
     table = compare(tmp_path)
-    assert scores_of(table)["ppo, learning_rate=0.002667, best"] == [5, 5]
+    assert scores_of(table)["ppo, learning_rate=0.002667, winner-7"] == [5, 5]
     assert table.groups[0].label == "ppo, learning_rate=0.002667, trial-7"
     assert (len(table.groups), table.improvements) == (9, ())
 

@@ -193,7 +193,7 @@ def test_a_resume_sends_what_the_tracker_has_missed(tracker, tmp_path):
         ("runs/pole", "pole", None),
         ("runs/pole/seed-3", "pole/seed-3", "pole"),
         ("search/trial-12", "search/trial-12", "search"),
-        ("search/best/seed-0", "search/best/seed-0", "search/best"),
+        ("search/winner-4/seed-0", "search/winner-4/seed-0", "search/winner-4"),
     ],
 )
 def test_seeds_and_trials_are_grouped_by_their_folder(folder, name, group, tracker, tmp_path):

@@ -149,8 +149,9 @@ def _independent(group: list[Curve], notes: list[str]) -> list[tuple[str, list[C
             )
     if len(group) == 1 and _is_trial(group[0]):
         return [(group[0].folder.name, group)]
-    is_best = all(curve.folder.parent.name == "best" for curve in group)
-    return [("best" if is_best else "", group)]
+    parent, *others = {curve.folder.parent.name for curve in group}
+    is_winner = not others and re.fullmatch(r"winner-\d+", parent)
+    return [(parent if is_winner else "", group)]
 
 
 def _of_unnamed_env(group: list[Curve], notes: list[str]) -> list[tuple[str, list[Curve]]]:

@@ -26,7 +26,7 @@ TITLES = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "wandb": "Weights & 
 _SECONDS_BETWEEN_SENDS = 1.0
 _SECONDS_TO_ANSWER = 30.0  # once training has ended; until then nothing waits for a tracker
 _LINES_A_SEND = 200
-_ONE_OF_SEVERAL = re.compile(r"(seed|trial)-\d+|best")
+_ONE_OF_SEVERAL = re.compile(r"(seed|trial|winner)-\d+")
 
 
 class Tracker(Protocol):
