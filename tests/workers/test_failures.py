@@ -17,7 +17,7 @@ from workers.faulty import CARRY_ON, Frames, Obedient
 
 import keelrl
 from keelrl.collector import Collector
-from keelrl.envs._workers.process import WorkerProcess
+from keelrl._processes import WorkerProcess
 from keelrl.errors import EnvError, WorkerError
 from keelrl.nn import ActorCritic
 from keelrl.replay import ReplayBuffer

@@ -1,8 +1,6 @@
 """Helper threads, which take over parts of large instructions. They are ordinary Python threads."""
 
 import ctypes
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from keelrl._capture._kernels import Serve, addresses_of
+from keelrl._support import usable_cores
 
 CALL_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)  # which releases the GIL
 
@@ -41,7 +40,7 @@ class Helper:
 
 def helpers(count: int) -> list[Helper]:
     """Spinning without a core only takes time from the rest, so further ones get no thread."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = usable_cores()
     with _lock:
         _helpers.extend(Helper(has_thread=n + 1 < cores) for n in range(len(_helpers), count))
         return _helpers[:count]

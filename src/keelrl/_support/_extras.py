@@ -7,15 +7,19 @@ from keelrl._support._shell import install_command
 
 _PACKAGES = {
     "atari": ("ale-py>=0.12.1",),
+    "compare": ("scipy",),
+    "mlflow": ("mlflow",),
     "mujoco": ("gymnasium[mujoco]",),
     "offline": ("h5py", "pyarrow>=14.0.1", "pillow"),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
     "plot": ("matplotlib",),
     "ray": ("ray",),
+    "sweep": ("optuna",),
     "tensorboard": ("tensorboard",),
     "torchrl": ("torchrl",),
     "vmas": ("vmas",),
     "video": ("pillow", "imageio-ffmpeg", "gymnasium[classic-control]"),
+    "wandb": ("wandb",),
 }
 
 

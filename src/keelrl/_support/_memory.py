@@ -1,6 +1,8 @@
-"""How much memory this process may use."""
+"""The memory and the cores that this process may use."""
 
+import atexit
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -44,3 +46,13 @@ def _cgroup_limit_files(root: Path) -> Iterator[Path]:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"
+
+
+def collect_garbage_less() -> None:
+    """torch and Numba make a million lasting objects, which each collection would go through."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 
 FOR_ENV_ARGUMENTS = (
-    "To give an environment arguments, name a function that passes them, "
-    "such as: def make(): return Maze(size=8)"
+    'To give an environment arguments, use --env-kwargs size=8, or env_kwargs={"size": 8}.'
 )
 _FEW = 8
 _MAX_LISTED = 32

@@ -1,6 +1,7 @@
 """Output that no one is reading any more must not end a run."""
 
 import os
+import sys
 from contextlib import suppress
 from typing import Any, TextIO
 
@@ -34,3 +35,10 @@ class Tolerant:
             with suppress(OSError, AttributeError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             return None
+
+
+def say(*lines: str) -> None:
+    """An output that cannot encode a path, such as a pipe on Windows, must not end the run."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    text = "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=Tolerant(sys.stdout), flush=True)

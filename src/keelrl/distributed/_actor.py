@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from keelrl._processes import Failure
 from keelrl.collector import AgentCollector, Collector, Episodes, Lineup
-from keelrl.envs import Env, EnvSource, Failure, answer_call, read_stacks, write_stacks
+from keelrl.envs import Env, EnvSource, answer_call, read_stacks, write_stacks
 from keelrl.nn import Policy, load_attributes, load_weights
 from keelrl.records import Array
 

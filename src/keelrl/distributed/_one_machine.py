@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from keelrl.envs import Channel
+from keelrl._processes import Channel
 from keelrl.errors import WorkerError
 
 T = TypeVar("T")

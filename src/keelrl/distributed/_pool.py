@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
+from keelrl._processes import Failure
 from keelrl._random import derive_seed
 from keelrl.distributed._actor import Actor, ActorSetup, RolloutRequest, RolloutResult, policies_in
 from keelrl.envs import (
-    Failure,
     calls_lost,
     dumps,
     pack_call,

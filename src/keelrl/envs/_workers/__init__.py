@@ -1,5 +1,5 @@
 """Environments in worker processes.
 
-`pool` is the batch that the caller sees, `process` starts and watches one worker, `worker` is what
-runs inside it, and `memory` holds the arrays that they share.
+`pool` is the batch that the caller sees, `worker` is what runs inside each process, and `memory`
+holds the arrays that they share.
 """

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from keelrl import tree
-from keelrl.envs._workers.handles import spare_copy
+from keelrl._processes import spare_copy
 from keelrl.records import Array, Step
 from keelrl.specs import Box, Composite, Spec, leaf_specs
 from keelrl.tree import Tree

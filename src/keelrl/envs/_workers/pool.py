@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from keelrl import kernels, tree
+from keelrl._processes import Failure, TimeLimit, WorkerLostError, WorkerProcess
 from keelrl._random import derive_seed, env_seeds
 from keelrl.envs._base import RESTARTED, Env, calls_lost, shard_name, split_envs
-from keelrl.envs._failure import Failure
 from keelrl.envs._infos import Info
 from keelrl.envs._key_watch import KeyWatch
 from keelrl.envs._pickling import pack_call
 from keelrl.envs._workers.memory import Exchange, SharedMemory
-from keelrl.envs._workers.process import TimeLimit, WorkerLostError, WorkerProcess
 from keelrl.errors import WorkerError
 from keelrl.records import Array, Step
 from keelrl.specs import Spec
@@ -26,6 +25,9 @@ from keelrl.tree import Tree
 _LEAST_SECONDS_TO_START = 120.0  # imports take far longer than a step
 _SECONDS_TO_CLOSE = 10.0
 _MOST_RESTARTS_IN_A_ROW = 3
+
+_WORKER = "keelrl.envs._workers.worker"
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class WorkerPool(Env):
@@ -198,7 +200,7 @@ class WorkerPool(Env):
 
     def _start(self, workers: Sequence[int], like: tuple[Spec, Spec] | None) -> tuple[Spec, Spec]:
         for worker in workers:
-            self._processes[worker] = WorkerProcess(self._memory.key)
+            self._processes[worker] = WorkerProcess(_WORKER, _ONE_THREAD, self._memory.key)
         replies = self._request_or_raise(
             workers,
             lambda worker: ("build", self._packed_source, self._shards[worker], self._options),

@@ -1,32 +1,21 @@
 """The program that a worker runs: it owns some environments, and answers the pool's requests."""
 
-import io
-import os
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from keelrl import kernels, tree
-from keelrl._support import Tolerant
+from keelrl._processes import SPIN_SECONDS, Failure, become_a_worker
 from keelrl.envs._base import Env
-from keelrl.envs._failure import Failure
 from keelrl.envs._pickling import answer_call
 from keelrl.envs._source import EnvSource
-from keelrl.envs._workers.channel import SPIN_SECONDS, Channel
 from keelrl.envs._workers.memory import Exchange
 
 
 def main(handle: int) -> None:
-    _end_with_the_parent()
+    channel, worker = become_a_worker(handle), Worker()
     kernels.leave_the_warning_to_the_parent()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # or a kill would lose what was printed
-    sys.stdout, sys.stderr = Tolerant(sys.stdout), Tolerant(sys.stderr)
-    channel, worker = Channel.inherited(handle), Worker()
     prompt = False
     with suppress(EOFError, OSError):  # the pool has gone
         while not worker.closed:
@@ -108,27 +97,3 @@ class Worker:
         self.closed = True
         if self._env is not None:
             self._env.close()
-
-
-def _end_with_the_parent() -> None:
-    """Standard input is a pipe that only the parent holds, so it closes when the parent dies."""
-    parent_pipe = os.dup(0)
-    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
-    if sys.platform == "linux":
-        import fcntl
-
-        # The kernel does it, even while native code hangs with the interpreter's lock.
-        with suppress(OSError):
-            fcntl.fcntl(parent_pipe, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(parent_pipe, fcntl.F_SETOWN, -os.getpgrp())
-            fcntl.fcntl(parent_pipe, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:
-        with suppress(OSError):
-            os.read(parent_pipe, 1)
-        if sys.platform != "win32":
-            os.killpg(0, signal.SIGKILL)  # our own group, with any simulator that we started
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -11,17 +11,17 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from keelrl._processes._channel import Channel
+from keelrl._processes._handles import set_inheritable
+from keelrl._processes._interpreter import VARIABLE, find_interpreter
 from keelrl._support import STOP_SIGNALS
-from keelrl.envs._workers.channel import Channel
-from keelrl.envs._workers.handles import set_inheritable
-from keelrl.envs._workers.interpreter import VARIABLE, find_interpreter
 
 # It imports only what is built in until it has the parent's path, and never the parent's script.
 # A scheduler signals the whole job, and the parent needs its workers until it has saved. So they
 # outlast those signals, even during their imports. Not by SIG_IGN, which their children inherit.
 _ENTRY_POINT = f"""\
 import marshal, sys
-version, sys.path[:], sys.argv[:], handle, stop_signals = marshal.load(sys.stdin.buffer)
+version, sys.path[:], sys.argv[:], module, handle, stop_signals = marshal.load(sys.stdin.buffer)
 if version != sys.version_info[:2]:
     sys.exit(sys.executable + " is not Python %d.%d. Set {VARIABLE} to one that is." % version)
 import signal
@@ -30,10 +30,8 @@ for number in stop_signals:
         signal.signal(number, lambda *_: None)
         if sys.platform != "win32":
             signal.siginterrupt(number, False)
-from keelrl.envs._workers.worker import main
-main(handle)
+__import__(module, fromlist=["main"]).main(handle)
 """
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _SECONDS_BETWEEN_CHECKS = 0.25
 _LEAST_WAITS = 20  # in a time limit, of which a suspension uses up one
 _SECONDS_TO_EXIT = 5.0
@@ -64,14 +62,18 @@ class TimeLimit:
 
 
 class WorkerProcess:
-    def __init__(self, memory_key: int | str) -> None:
+    """Calls `main(handle)` of `module`, with `variables` as defaults of its environment."""
+
+    def __init__(
+        self, module: str, variables: dict[str, str], memory_key: int | str | None = None
+    ) -> None:
         interpreter = find_interpreter()
         self.channel, theirs = Channel.pair()
         try:
             self._process = subprocess.Popen(
                 [interpreter, "-c", _ENTRY_POINT],
                 stdin=subprocess.PIPE,
-                env={**_ONE_THREAD, **os.environ},
+                env={**variables, **os.environ},
                 **_isolation_options(theirs.handle, memory_key),
             )
         finally:
@@ -82,7 +84,7 @@ class WorkerProcess:
         with suppress(OSError):  # `reply` reports one that is dead already
             path, argv = (list(map(str, words)) for words in (sys.path, sys.argv))
             signals = list(map(int, (signal.SIGINT, *STOP_SIGNALS)))
-            start = sys.version_info[:2], path, argv, theirs.handle, signals
+            start = sys.version_info[:2], path, argv, module, theirs.handle, signals
             marshal.dump(start, self._process.stdin)
             self._process.stdin.flush()
 
@@ -149,7 +151,7 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_close_all_handles)
 
 
-def _isolation_options(handle: int, memory_key: int | str) -> dict[str, Any]:
+def _isolation_options(handle: int, memory_key: int | str | None) -> dict[str, Any]:
     """Inherit only these, and stay out of Ctrl-C's reach: the parent may want to save first."""
     if sys.platform == "win32":
         set_inheritable(handle, True)
@@ -157,7 +159,8 @@ def _isolation_options(handle: int, memory_key: int | str) -> dict[str, Any]:
             "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
             "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
         }
-    return {"pass_fds": (handle, memory_key), "start_new_session": True}
+    inherited = (handle,) if memory_key is None else (handle, memory_key)
+    return {"pass_fds": inherited, "start_new_session": True}
 
 
 def _describe(status: int) -> str:

@@ -1,4 +1,4 @@
-"""Messages between a pool and one worker, over a pair of handles that has no address."""
+"""Messages between a process and one of its workers, over a pair of handles that has no address."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from keelrl.envs._workers.handles import set_inheritable, spare_copy
+from keelrl._processes._handles import set_inheritable, spare_copy
 
 SPIN_SECONDS = 1e-3  # seconds; enough to span a small policy's forward pass
 

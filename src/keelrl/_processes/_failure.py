@@ -4,7 +4,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-from keelrl.errors import DivergedError, EnvError, WorkerError
+from keelrl.errors import CheckpointError, DivergedError, EnvError, WorkerError
 
 _PACKAGE = Path(__file__).parents[1]
 _OURS = (
@@ -15,6 +15,9 @@ _OURS = (
     TypeError,
     ImportError,
     FileNotFoundError,
+    FileExistsError,
+    BlockingIOError,
+    CheckpointError,
 )
 
 
@@ -33,10 +36,12 @@ class Failure:
         )
         if is_raised_here and type(error) in _OURS:
             return cls(str(error), text, type(error))
+        if isinstance(error, WorkerError):  # of a worker's own worker
+            return cls(error.args[0], text, None)
         summary = f"{type(error).__name__}: {error}\n  at {place.filename}, line {place.lineno}"
         return cls(summary, text, None)
 
-    def error(self, who: str) -> Exception:
+    def error(self, who: str = "") -> Exception:
         if self.our_type:
-            return self.our_type(f"{who}: {self.message}")
-        return WorkerError(f"{who} raised {self.message}", self.traceback)
+            return self.our_type(f"{who}: {self.message}" if who else self.message)
+        return WorkerError(f"{who} raised {self.message}" if who else self.message, self.traceback)
