@@ -5,6 +5,7 @@ import json
 import keelrl
 
 SMALL = {"num_envs": 4, "rollout_steps": 25, "hidden": [8], "anneal": False, "log_every": 1}
+TIMES = "train_seconds", "steps_per_second"
 
 
 def weights(path, **options):
@@ -13,9 +14,9 @@ def weights(path, **options):
 
 
 def metrics(path):
-    """The lines of metrics.jsonl, without the one field that depends on the clock."""
+    """The lines of metrics.jsonl, without the fields that depend on the clock."""
     lines = (path / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    return [{k: v for k, v in json.loads(line).items() if k != "train_seconds"} for line in lines]
+    return [{k: v for k, v in json.loads(line).items() if k not in TIMES} for line in lines]
 
 
 def contents(path):

@@ -111,7 +111,13 @@ def test_a_wrong_call_is_refused_before_anything_is_written(
 
 @pytest.mark.parametrize(
     ("name", "meant"),
-    [("max_kl", None), ("use_sde", None), ("leraning_rate", "learning_rate"), ("gama", "gamma")],
+    [
+        ("max_kl", None),
+        ("use_sde", "gsde"),
+        ("use_rms_prop", None),
+        ("leraning_rate", "learning_rate"),
+        ("gama", "gamma"),
+    ],
 )
 def test_only_a_close_name_is_suggested(name, meant):
     with pytest.raises(ValueError, match="Unknown setting") as refusal:

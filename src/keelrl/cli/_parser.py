@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import zip_longest
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from keelrl._support import unknown_name
 
@@ -41,6 +41,24 @@ class Parser(argparse.ArgumentParser):
         for flag in ("algorithm", "network"):
             about = f"your own {flag} again, if the run cannot find it"
             self.add_argument(f"--{flag}", metavar="FILE.py:NAME", help=about)
+
+    def add_env_options(self, whose: str) -> None:
+        self.add_argument(
+            "--env-kwargs",
+            nargs="+",
+            action="extend",
+            metavar="KEY=VALUE",
+            help=f"the environment's arguments{whose}",
+        )
+        self.add_wrapper_option(f"a wrapper, as file.py:Name; give one flag for each{whose}")
+
+    def add_wrapper_option(self, about: str, default: object = None) -> None:
+        options: Any = {"dest": "wrappers", "action": "append", "default": default}
+        self.add_argument("--wrapper", metavar="NAME", help=about, **options)
+
+    def add_best_option(self) -> None:
+        about = "take the policy of the best evaluation, and not the last"
+        self.add_argument("--best", action="store_true", help=about)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\nSee '{self.prog} --help'.\n")

@@ -18,13 +18,16 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument(
         "--info-keys", nargs="+", default=(), metavar="KEY", help="entries that info should have"
     )
+    parser.add_env_options("")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     arguments = vars(parser.parse(argv))
 
-    from keelrl.envs import examine_env
+    from keelrl.envs import EnvSource, examine_env
 
     as_json = arguments.pop("json")
-    examine = partial(examine_env, **arguments)
+    source = EnvSource.of(arguments.pop("env"))
+    source = source.customized(arguments.pop("env_kwargs"), arguments.pop("wrappers"))
+    examine = partial(examine_env, source, **arguments)
     if as_json:
         from keelrl.cli._output import stdout_reserved
 

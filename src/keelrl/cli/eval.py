@@ -58,6 +58,8 @@ def add_playing_options(parser: Parser, *, seed: int = 0) -> None:
         help="cut longer episodes (100000)",
     )
     parser.add_argument("--env", metavar="ENV", help="another id or file.py:name to play in")
+    parser.add_env_options(", in place of the run's")
+    parser.add_best_option()
     parser.add_own_code_options()
     parser.add_argument("--device", default="cpu", metavar="NAME", help="(cpu)")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")

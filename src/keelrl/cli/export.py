@@ -19,6 +19,7 @@ def run(argv: Sequence[str]) -> int:
         "file", metavar="FILE", help="ends in .pt2, .onnx, or .pt for TorchScript (C++ and Rust)"
     )
     parser.add_argument("--agent", metavar="NAME", help="with several agents, whose policy")
+    parser.add_best_option()
     parser.add_own_code_options()
     options = parser.parse(argv)
 
@@ -27,7 +28,8 @@ def run(argv: Sequence[str]) -> int:
 
     file = Path(options.file)
     try:
-        policy = load_policy(options.run, network=options.network, algorithm=options.algorithm)
+        loading = {name: getattr(options, name) for name in ("network", "algorithm", "best")}
+        policy = load_policy(options.run, **loading)
         export_policy(policy if options.agent is None else _of_agent(policy, options.agent), file)
     except ExportError as error:
         print(f"keelrl export: {error}", file=sys.stderr)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from keelrl.envs._action_repeat import ActionRepeat
 from keelrl.envs._adapter import specs_of
 from keelrl.envs._base import Env
 from keelrl.envs._episode_log import EpisodeLog
@@ -21,17 +22,28 @@ class Adaptation:
     masked: bool = False
     state: bool = False
     replayable: Replays = False
+    action_repeat: int = 1
 
     def apply(self, env: Any, info_keys: Sequence[str] = ()) -> Any:
         """One environment, as a `SerialEnv` takes it. The user's own object is not changed."""
         if is_pettingzoo(env):
+            self.refuse_action_repeat("a game of several agents")
             env = joint_env(env, info_keys, masked=self.masked, state=self.state)
-        elif self._needs_mask(*specs_of(env)):
-            env = MaskedEnv(env)
+        else:
+            needs_mask = self._needs_mask(*specs_of(env))
+            env = ActionRepeat(env, self.action_repeat) if self.action_repeat > 1 else env
+            env = MaskedEnv(env) if needs_mask else env
         replays = self.replayable
         if callable(replays):
             replays = replays(*specs_of(env))
         return EpisodeLog(env) if replays else env
+
+    def refuse_action_repeat(self, kind: str) -> None:
+        if self.action_repeat > 1:
+            raise ValueError(
+                f"action_repeat is for single Python environments, but this is {kind}. Use its own "
+                "setting, such as Atari's frameskip or a simulator's decimation, in env_kwargs."
+            )
 
     def check_batch(self, env: Env) -> None:
         """Refuse a batch whose single environments cannot be given the adapter that they need."""

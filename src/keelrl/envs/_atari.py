@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -69,6 +69,16 @@ class Game:
         if skip not in (None, 1):  # an id that skips none leaves it to the preprocessing
             settings["frameskip"] = skip
         return cls(given["game"], settings)
+
+    def customized(self, kwargs: Mapping[str, Any], *, is_wrapped: bool) -> "Game":
+        """With other settings. `frameskip` is then that of the preprocessing."""
+        advice = "For more, give a factory that makes the game with gymnasium.make and wraps it."
+        if is_wrapped:
+            raise ValueError(f"An Atari id runs inside ale-py, where no wrapper can go. {advice}")
+        for key in kwargs:
+            if key not in (known := ("frameskip", *_SETTINGS)):
+                raise ValueError(f"{unknown_name('argument of an Atari id', key, known)} {advice}")
+        return Game(self.rom, self.settings | dict(kwargs))
 
 
 class AtariEnv(Env):

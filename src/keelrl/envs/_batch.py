@@ -89,6 +89,8 @@ def build_batch(
                 "Use backend 'auto', give a simulator that "
                 f"gives tensors, or choose from: {', '.join(IN_TORCH)}."
             )
+        if not isinstance(env, SerialEnv):
+            adaptation.refuse_action_repeat(env._describe())
         if env.agents is None or env.device is not None:
             adaptation.check_batch(env)
         if info_keys and env is not first and not isinstance(env, AtariEnv):  # which knows its keys
@@ -109,12 +111,12 @@ def is_factory(source: object) -> bool:
 
 def takes_num_envs(source: object) -> bool:
     """Whether it is a factory of whole batches, which can be told their size."""
-    return is_factory(source) and "num_envs" in _parameters(source)
+    return is_factory(source) and "num_envs" in parameters_of(source)
 
 
 def _first_from(factory: Callable[..., Any], num_envs: int | None, count: int, device: Any) -> Any:
     if takes_num_envs(factory):
-        wanted = _parameters(factory)
+        wanted = parameters_of(factory)
         has_default = wanted["num_envs"].default is not inspect.Parameter.empty
         given = {"num_envs": num_envs if has_default else count, "device": device}
         factory = partial(factory, **{k: v for k, v in given.items() if v and k in wanted})
@@ -134,11 +136,11 @@ def _first_from(factory: Callable[..., Any], num_envs: int | None, count: int, d
 def _needs_arguments(factory: Callable[..., Any]) -> bool:
     return any(
         each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        for each in _parameters(factory).values()
+        for each in parameters_of(factory).values()
     )
 
 
-def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:
+def parameters_of(factory: Any) -> Mapping[str, inspect.Parameter]:
     call = factory if isinstance(factory, partial) else partial(factory)
     if isinstance(made := call.func, type) and inspect.isfunction(type(made).__call__):
         # A metaclass, such as TorchRL's, hides those of __init__.
@@ -160,3 +162,11 @@ def _make_more(
         on_failure.callback(close_if_able, env)
         envs.append(env)
     return envs
+
+
+def gymnasium_id_of(env: object) -> str | None:
+    """Of a batch in this process, if `gymnasium.make` made its environments."""
+    batch = getattr(env, "_inner", None) or env
+    if not isinstance(batch, SerialEnv):
+        return None
+    return getattr(getattr(unwrapped(batch._envs[0]), "spec", None), "id", None)

@@ -10,13 +10,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
 
 from keelrl._support import missing, variables_set
 from keelrl.envs._adapter import close_if_able, unwrapped, without_adapters
 from keelrl.envs._adapting import Adaptation
 from keelrl.envs._atari import AtariEnv, ColourTwin
 from keelrl.envs._base import Env
+from keelrl.envs._customizing import CustomizedFactory
 from keelrl.envs._ids import Registered
 from keelrl.envs._pettingzoo import TurnBasedGame
 from keelrl.envs._serial import SerialEnv
@@ -63,13 +63,13 @@ def filming(
                 unwrapped(single).render_mode = _MODE  # most read it only when they draw
         _follow_the_body(unwrapped(single))
         drawn = _Drawn(adaptation.apply(single))
-        yield Camera(drawn, drawn.frame, metadata.get("render_fps") or _USUAL_RATE)
+        rate = (metadata.get("render_fps") or _USUAL_RATE) / adaptation.action_repeat
+        yield Camera(drawn, drawn.frame, rate)
 
 
 def _takes_render_mode(factory: Callable[..., Any], made: Env) -> bool:
-    if isinstance(factory, Registered):
-        creator: Any = gymnasium.spec(factory.env_id).entry_point
-        factory = load_env_creator(creator) if isinstance(creator, str) else creator
+    factory = factory.inner if isinstance(factory, CustomizedFactory) else factory
+    factory = factory.creator() if isinstance(factory, Registered) else factory
     try:
         parameters = inspect.signature(factory).parameters
     except (TypeError, ValueError):  # native code need not say

@@ -1,11 +1,17 @@
 """Gymnasium's ids, and what each stands for under each backend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import (
+    find_highest_version,
+    get_env_id,
+    load_env_creator,
+    parse_env_id,
+)
 
 from keelrl import kernels
 from keelrl._support import UnknownSourceError, import_module, missing, unknown_name
@@ -24,9 +30,20 @@ class Registered:
     env_id: str
 
     def __call__(self, **arguments: Any) -> gymnasium.Env[Any, Any]:
-        try:
+        with self._explaining_imports():
             # Every step is checked on our side, with errors in place of warnings.
             return gymnasium.make(self.env_id, disable_env_checker=True, **arguments)
+
+    def creator(self) -> Any:
+        """The class or function that the id stands for."""
+        entry_point: Any = gymnasium.spec(self.env_id.rpartition(":")[2]).entry_point
+        with self._explaining_imports():
+            return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+    @contextmanager
+    def _explaining_imports(self) -> Iterator[None]:
+        try:
+            yield
         except gymnasium.error.DependencyNotInstalled as error:
             if getattr(error.__cause__, "name", None) == "mujoco":
                 raise missing("mujoco", self.env_id) from error

@@ -1,6 +1,6 @@
 """Builds a batched environment from whatever the user has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keelrl.envs._base import Env
@@ -18,6 +18,9 @@ def make_env(
     restart_workers: bool = False,
     masked: bool = False,
     device: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    action_repeat: int = 1,
 ) -> Env:
     """Make a vectorized environment: a batch of environments that step together.
 
@@ -26,8 +29,8 @@ def make_env(
             environment; a `Dynamics`; a simulator that gives tensors, which is a TorchRL `EnvBase`,
             a VMAS environment or "vmas:scenario", an Isaac Lab environment or rsl_rl's `VecEnv`;
             a function or class that returns one of those objects; or "file.py:name" or
-            "module:name" for one of these. A function is called with no arguments, unless it has
-            a parameter `num_envs`. It then makes the whole batch, and gets `num_envs`, and also
+            "module:name" for one of these. A function is called with `env_kwargs`. If it has a
+            parameter `num_envs`, it makes the whole batch, and gets `num_envs`, and also
             `device` if it has that parameter.
         num_envs: How many environments to make. The default is 1, or the size of the vector
             environment or simulator that is given.
@@ -44,6 +47,10 @@ def make_env(
         device: Where to put the environments of backend "torch", of "vmas:scenario", or of a
             function that takes it. The default is the CPU, or the function's own. It does not move
             other environments.
+        env_kwargs: Keyword arguments for the id, the class or the function.
+        wrappers: What to put around each environment, inmost first: classes, functions of an
+            environment, or text such as "file.py:Name" or "TimeLimit(max_episode_steps=50)".
+        action_repeat: Hold each action for so many steps, and add up their rewards.
 
     Returns:
         The batch. Call `reset` before the first `step`. If the environments give tensors, its
@@ -59,7 +66,8 @@ def make_env(
     """
     return (
         EnvSource.of(env)
-        .adapted(masked=masked)
+        .customized(env_kwargs, wrappers)
+        .adapted(masked=masked, action_repeat=action_repeat)
         .make(
             num_envs,
             workers=workers,

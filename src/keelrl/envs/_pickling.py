@@ -1,5 +1,6 @@
 """Pickles environments and policies for a process that has not run the user's script."""
 
+import dataclasses
 import io
 import marshal
 import pickle
@@ -102,6 +103,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop the file that tracebacks name
             return marshal.loads, (marshal.dumps(value),)
+        if value is dataclasses.MISSING:  # which a copied dataclass's fields are compared with
+            return getattr, (dataclasses, "MISSING")
         if isinstance(value, (type, FunctionType)) and value.__module__ not in self._seen:
             self._seen.add(value.__module__)
             module = sys.modules.get(value.__module__)

@@ -96,9 +96,9 @@ def plain(values: Any) -> Tree:
     return tuple(map(plain, values)) if isinstance(values, (tuple, list)) else values
 
 
-def _make_scenario(scenario: str, /, num_envs: int, device: Any = "cpu") -> Any:
+def _make_scenario(scenario: str, /, num_envs: int, device: Any = "cpu", **arguments: Any) -> Any:
     vmas = require("vmas", extra="vmas", purpose=VMAS_PREFIX + scenario)
-    return vmas.make_env(scenario, num_envs, device, max_steps=_VMAS_MAX_STEPS)
+    return vmas.make_env(scenario, num_envs, device, **{"max_steps": _VMAS_MAX_STEPS} | arguments)
 
 
 def _is_a(env: object, module: str, name: str) -> bool:

@@ -25,13 +25,16 @@ from keelrl._support import (
     whole_number,
 )
 from keelrl.envs import _pickling
+from keelrl.envs._adapter import unwrapped
 from keelrl.envs._adapting import Adaptation, Replays
+from keelrl.envs._arguments import read_arguments
 from keelrl.envs._atari import Game, is_atari
 from keelrl.envs._base import Env
 from keelrl.envs._batch import build_batch, is_factory, takes_num_envs
 from keelrl.envs._camera import Camera, filming
+from keelrl.envs._customizing import Customization, read_wrappers
 from keelrl.envs._dynamics import Dynamics
-from keelrl.envs._ids import Registered, full_id, implementation_of
+from keelrl.envs._ids import InTorch, Registered, full_id, implementation_of
 from keelrl.envs._on_host import on_host
 from keelrl.envs._pettingzoo.names import Named, find_named, find_registered
 from keelrl.envs._simulators import NOT_IN_WORKERS, VMAS_PREFIX, find_scenario, is_simulator
@@ -56,6 +59,7 @@ class EnvSource:
     _file: Path | None = None
     _named: Named | None = None  # for text that is neither a file nor a Gymnasium id
     _adaptation: Adaptation = field(default_factory=Adaptation)
+    _customization: Customization = field(default_factory=Customization)
 
     @classmethod
     def of(cls, env: Any) -> EnvSource:
@@ -83,8 +87,22 @@ class EnvSource:
                 raise
         return cls(named.name, named.factory, _named=named)
 
+    def customized(self, kwargs: Any = None, wrappers: Any = None) -> EnvSource:
+        """The same source with more arguments, and more wrappers around those that it has."""
+        own = self._customization
+        customization = Customization(
+            {**own.kwargs, **read_arguments({} if kwargs is None else kwargs, "env_kwargs")},
+            own.wrappers + read_wrappers(() if wrappers is None else wrappers),
+        )
+        return replace(self, _customization=customization) if customization else self
+
     def adapted(
-        self, *, masked: bool = False, state: bool = False, replayable: Replays = False
+        self,
+        *,
+        masked: bool = False,
+        state: bool = False,
+        replayable: Replays = False,
+        action_repeat: int = 1,
     ) -> EnvSource:
         """The same source with more options. Those of earlier calls stay.
 
@@ -93,12 +111,16 @@ class EnvSource:
                 `info["action_mask"]` or `action_masks()`.
             state: Add a PettingZoo game's `state()` to its observation, if it has one.
             replayable: Keep each episode's start and actions, so that `state_dict` can save them.
+            action_repeat: Hold each action for so many steps.
         """
         own = self._adaptation
         adaptation = Adaptation(
             masked=own.masked or masked,
             state=own.state or state,
             replayable=own.replayable or replayable,
+            action_repeat=max(
+                own.action_repeat, whole_number("action_repeat", action_repeat, at_least=1)
+            ),
         )
         return self if adaptation == own else replace(self, _adaptation=adaptation)
 
@@ -111,10 +133,16 @@ class EnvSource:
 
     @property
     def registration(self) -> EnvSpec | None:
-        """Gymnasium's entry for the id, if an id was given, alone or as `file.py:id`."""
+        """The entry by which Gymnasium makes the same, if there is an id and nothing around it."""
         if self.name is None or not (self._is_id or isinstance(self._loaded, Registered)):
             return None
-        return gymnasium.registry.get(self.name.rpartition(":")[2])
+        spec = gymnasium.registry.get(self.name.rpartition(":")[2])
+        if spec is None or self._customization.wrappers or self._adaptation.action_repeat > 1:
+            return None
+        if not (kwargs := dict(self._customization.kwargs)):
+            return spec
+        limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
+        return replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
 
     @property
     def task(self) -> str | None:
@@ -140,6 +168,10 @@ class EnvSource:
         if self._is_id:
             return False
         return not (isinstance(self._loaded, (Dynamics, Game)) or is_factory(self._loaded))
+
+    def is_same_instance(self, other: EnvSource) -> bool:
+        are_live = self.is_live and other.is_live
+        return are_live and unwrapped(self._loaded) is unwrapped(other._loaded)
 
     @property
     def takes_num_envs(self) -> bool:
@@ -265,13 +297,13 @@ class EnvSource:
                 f"{self.name or self._object} is a live environment, which cannot move to another "
                 "process. Give an id or a factory of single environments, or leave workers out."
             )
-        source = self.name if self._file else self._under(backend)
-        return _pickling.pack((source, self._adaptation))
+        source = self.name if self._file else self._plain(backend)
+        return _pickling.pack((source, self._adaptation, self._customization))
 
     @classmethod
     def unpack(cls, packed: bytes) -> EnvSource:
-        source, adaptation = _pickling.unpack(packed)
-        return replace(cls.of(source), _adaptation=adaptation)
+        source, adaptation, customization = _pickling.unpack(packed)
+        return replace(cls.of(source), _adaptation=adaptation, _customization=customization)
 
     @property
     def _is_id(self) -> bool:
@@ -292,10 +324,21 @@ class EnvSource:
         return env
 
     def _under(self, backend: str) -> Any:
-        """What a batch is built from. Only for an id does the backend decide that."""
-        if self.name and self._is_id:
+        """What a batch is built from."""
+        return self._customization.applied_to(self._plain(backend))
+
+    def _plain(self, backend: str) -> Any:
+        """The same, before it is customized. Only for an id does the backend decide it."""
+        if not (self.name and self._is_id):
+            return self._loaded
+        if not self._customization and self._adaptation.action_repeat == 1:
             return implementation_of(self.name, backend)
-        return self._loaded
+        if backend == "compiled" or isinstance(implementation_of(self.name, backend), InTorch):
+            raise ValueError(
+                f"The {backend} version of {self.name} is the plain task, without env_kwargs, "
+                "wrappers or action_repeat. Use backend 'auto', which then takes Gymnasium's."
+            )
+        return implementation_of(self.name, "gymnasium")
 
     @cached_property
     def _loaded(self) -> Any:

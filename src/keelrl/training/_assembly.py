@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,21 +28,23 @@ from keelrl.replay import Hindsight
 from keelrl.specs import Spec
 from keelrl.training._agents.learner import AgentsLearner
 from keelrl.training._collecting import Environments, environments
+from keelrl.training._env_settings import Sources
 from keelrl.training._footprint import require_room, require_room_for_envs
 from keelrl.training._goals import hindsight_for
 from keelrl.training._learners import Learner, OfflineLearner, OnlineLearner
 from keelrl.training._masking import warn_of_an_unused_mask
-from keelrl.training._metrics import summary_writer
+from keelrl.training._metrics import require_trackers
 from keelrl.training._plan import Plan
 from keelrl.training._presets import MANY_ENVS
 from keelrl.training._runner import Runner
 from keelrl.training._together import with_even_shares
+from keelrl.training._warm_start import start_from
 
 
 @contextmanager
 def assembled(
     plan: Plan,
-    source: EnvSource,
+    sources: Sources,
     network: Network | None,
     chosen: Mapping[str, Any] | None,
     learners: Learners,
@@ -51,13 +54,13 @@ def assembled(
 
     `chosen` are the settings that the user gave to a new run, and None for a stored one.
     """
+    source = sources.training
     is_fixed = "num_envs" in chosen if chosen is not None else not source.is_live
     plan = with_even_shares(plan, learners, is_chosen=is_fixed)
     run = plan.run
     require_numpy_bridge()
     device = resolve_device(run.device)
-    if run.tensorboard:
-        summary_writer()
+    require_trackers(run)
     source = source.adapted(masked=bool(capability(plan.config, "masked")))
     is_central, replays = capability(plan.config, "central_critic"), _replays(plan)
     for_training = source.adapted(state=is_central, replayable=replays)
@@ -80,7 +83,10 @@ def assembled(
             if run.exact_resume is None:
                 plan = replace(plan, run=replace(plan.run, exact_resume=replays))
             learner = _learner(plan, source, envs, network, stack, resumes=bool(checkpoint))
-            runner = Runner(learner, envs, source, generators)
+            starts = None if checkpoint else run.init_from
+            carried_over = start_from(Path(starts), learner, network) if starts else []
+            sources = replace(sources, training=source)
+            runner = Runner(learner, envs, sources, generators, carried_over)
         del checkpoint  # this frame lasts as long as the run
         yield runner
 

@@ -101,7 +101,7 @@ def environments(
     env_options: dict[str, Any] = {
         "workers": run.workers,
         "backend": run.backend,
-        "info_keys": (LIVES,) if run.episodic_life else (),
+        "info_keys": tuple(dict.fromkeys((*run.info_keys, *[LIVES] * run.episodic_life))),
         "worker_timeout": run.worker_timeout,
         "restart_workers": run.restart_workers,
     }
@@ -162,10 +162,10 @@ def _here(plan: Plan, source: EnvSource, env: Env, learners: Learners) -> Enviro
     frames, shared = _frames_stacked(env), None
     if env.device is not None and (source.is_live or env._simulator.is_only_instance):
         shared = env._inner if frames > 1 else env
-    elif plan.run.eval_every and not plan.is_offline and source.is_live:
+    elif plan.run.eval_every and not (plan.is_offline or plan.run.eval_env) and source.is_live:
         raise ValueError(
             "eval_every needs environments of its own, but a live one was given. "
-            "Give an id or a factory."
+            "Give an id or a factory, or another as eval_env."
         )
     env = on_host(env) if needs_host(plan, env) else env
     kind, seed = (

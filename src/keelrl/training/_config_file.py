@@ -9,10 +9,11 @@ from typing import Any
 import tomli_w
 
 from keelrl._storage import NewerFormatError, write_atomically
-from keelrl._support import FOR_ENV_ARGUMENTS, UnknownSourceError, decode_text
+from keelrl._support import UnknownSourceError, decode_text
 from keelrl.envs import EnvSource
 from keelrl.errors import CheckpointError
 from keelrl.training._algorithm_source import AlgorithmSource
+from keelrl.training._env_settings import as_stored
 from keelrl.training._plan import (
     ABOUT_THE_RUN,
     Plan,
@@ -28,6 +29,11 @@ else:
 
 FORMAT = 1
 _LARGEST_FILE = 2**20
+_HOW_TO_WRITE = (
+    "Write one setting a line, as in: "
+    'steps = 1e6, gamma = 0.99, anneal = true, hidden = [64, 64], device = "cpu"'
+)
+_OWN = "own_algorithm", "own_network", "env_customized"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +46,7 @@ class StoredRun:
     env: str | None
     own_network: str | bool
     settings: dict[str, Any]
+    env_customized: bool = False
 
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
@@ -54,7 +61,7 @@ class StoredRun:
                 f"{path} is not the config of a run: its format, algorithm or env is missing or "
                 "damaged. Restore the file, or give the folder that 'keelrl train' wrote."
             )
-        own = {name: table.get(name, False) for name in ("own_algorithm", "own_network")}
+        own = {name: table.get(name, False) for name in _OWN}
         return cls(path=path, algorithm=algorithm, env=env, settings=_settings_in(table), **own)
 
     def plan(self, given_algorithm: Any = None) -> Plan:
@@ -68,8 +75,13 @@ class StoredRun:
         settings = _checked(_earlier_meanings(self.settings, algorithm), self.path, algorithm)
         return make_plan(algorithm, self.env, settings, own_network=self.own_network)
 
+    def env_settings(self) -> dict[str, Any]:
+        """`env_kwargs` and `wrappers`, unless those are names in a user's own config."""
+        is_ours = self.env_customized or not self.own_algorithm
+        return {name: self.settings.get(name) for name in ("env_kwargs", "wrappers") if is_ours}
+
     def env_source(self) -> EnvSource:
-        """The environment that the run names, once it is known to be within reach."""
+        """The environment that the run names, without its arguments and wrappers."""
         remedy = "Give it again as env=, or with --env file.py:name."
         if self.env is None:
             raise ValueError(
@@ -104,6 +116,8 @@ def write_plan(path: Path, plan: Plan) -> None:
         "algorithm": algorithm.name,
         "own_algorithm": not algorithm.is_built_in and (algorithm.source or True),
         "env": plan.env,
+        "env_customized": not algorithm.is_built_in
+        and bool(plan.run.env_kwargs or plan.run.wrappers),
         "own_network": plan.own_network,
         "unset": [name for name in settings if name not in written and if_absent[name] is not None],
     }
@@ -116,6 +130,14 @@ def write_plan(path: Path, plan: Plan) -> None:
         if _is_garbled(value, is_free_text=not algorithm.is_built_in):
             raise ValueError(f"{name} is {value!r}, which config.toml cannot hold. Rename it.")
     write_atomically(path, data)
+
+
+def write_settings(path: Path, algorithm: AlgorithmSource, settings: dict[str, Any]) -> None:
+    """A file for `read_settings`."""
+    unset = [name for name, value in settings.items() if value is None]
+    table = {"algorithm": algorithm.name, **settings, "unset": unset or None}
+    written = {name: value for name, value in table.items() if value is not None}
+    write_atomically(path, tomli_w.dumps(written).encode("utf-8"))
 
 
 def _is_garbled(value: Any, *, is_free_text: bool) -> bool:
@@ -148,20 +170,17 @@ def _checked(settings: dict[str, Any], path: Path, algorithm: AlgorithmSource) -
         raise type(error)(f"{path}: {error}") from None
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, *, kind: str = "config", advice: str = _HOW_TO_WRITE) -> dict[str, Any]:
     if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"There is no config file at {path}.")
+        raise FileNotFoundError(f"There is no {kind} file at {path}.")
     with path.open("rb") as file:
         data = file.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
-        raise ValueError(f"{path} is over 1 MiB, so it is no config file. Check the path.")
+        raise ValueError(f"{path} is over 1 MiB, so it is no {kind} file. Check the path.")
     try:
         return tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
-        raise ValueError(
-            f"{path} is not valid TOML: {error}. Write one setting a line, as in: "
-            'steps = 1e6, gamma = 0.99, anneal = true, hidden = [64, 64], device = "cpu"'
-        ) from None
+        raise ValueError(f"{path} is not valid TOML: {error}. {advice}") from None
 
 
 def _read_table(path: Path) -> dict[str, Any]:
@@ -171,9 +190,13 @@ def _read_table(path: Path) -> dict[str, Any]:
         name = key.replace("-", "_")  # as the flags spell it
         if name in table:
             raise ValueError(f"{path} sets {name} twice. Remove one.")
+        if isinstance(value, dict) and name in ("env_kwargs", "eval_env_kwargs"):
+            value = as_stored(name, value)  # noqa: PLW2901
         if isinstance(value, dict):
-            advice = FOR_ENV_ARGUMENTS if "env" in name else "Put all settings at the top level."
-            raise ValueError(f"{path} has a table [{key}]. {advice}")
+            raise ValueError(
+                f"{path} has a table [{key}]. Put all settings at the top level, "
+                "and the environment's arguments in [env_kwargs]."
+            )
         if _is_garbled(value, is_free_text="own_algorithm" in written):
             raise ValueError(
                 f"{path} sets {name} to {value!r}. Save the file as UTF-8, "

@@ -28,6 +28,8 @@ class RunDirectory:
         self.config = path / "config.toml"
         self.metrics = path / "metrics.jsonl"
         self.policy = path / "policy.safetensors"
+        self.best = path / "best.safetensors"
+        self.provenance = path / "provenance.json"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
 
@@ -45,15 +47,23 @@ class RunDirectory:
 
     def require_run(self) -> None:
         if not self.config.is_file():
+            if inner := min(self.path.glob(f"*/{self.config.name}"), default=None):
+                raise FileNotFoundError(
+                    f"There is no run at {self.path}, but there are runs within it. "
+                    f"Give one of them, such as {inner.parent}."
+                )
             state = "holds no config.toml" if self.path.exists() else "does not exist"
             raise FileNotFoundError(
                 f"There is no run at {self.path}: it {state}. "
                 "Give the folder that 'keelrl train' wrote, or train again."
             )
 
+    def has_saved(self) -> bool:
+        return bool(self._newest_first()) or self.policy.exists()
+
     def require_unused(self) -> None:
         """A run that ended before its first checkpoint has nothing to lose, and gives way."""
-        if (self.path / _UNSAVED).exists() and not (self._newest_first() or self.policy.exists()):
+        if (self.path / _UNSAVED).exists() and not self.has_saved():
             return
         if self.config.exists():
             raise FileExistsError(
@@ -69,6 +79,8 @@ class RunDirectory:
     def begin(self) -> None:
         with explaining_write_failures(self.path):
             (self.path / _UNSAVED).touch()
+            for path in (self.best, self.provenance):  # of a run that gave way
+                path.unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

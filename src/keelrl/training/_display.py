@@ -2,18 +2,23 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from keelrl._support import Tolerant, command_line, score_text
+from keelrl._support import Tolerant, command_line, say, score_text
 from keelrl.datasets import DatasetInfo
+from keelrl.envs import EnvSource, gymnasium_id_of
+from keelrl.training._algorithm_source import AlgorithmSource
 from keelrl.training._loops import Progress
 from keelrl.training._plan import Plan
+from keelrl.training._presets import preset
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_FRAMES = 0.2
@@ -21,7 +26,12 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 
 class Display:
     def __init__(
-        self, plan: Plan, path: Path, start: Progress, dataset: DatasetInfo | None = None
+        self,
+        plan: Plan,
+        path: Path,
+        start: Progress,
+        dataset: DatasetInfo | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
         self._total = plan.run.steps
         self._path = path
@@ -29,11 +39,13 @@ class Display:
         self._started = time.perf_counter()
         self._next_due = 0.0
         self._latest = self._shown = start
+        self._eval_return: float | None = None
+        self._is_offline = plan.is_offline
 
         verb = f"Resuming from step {start.steps:,}:" if start.steps else "Training"
-        _say(f"{verb} {plan.algorithm.name} on {plan.env or 'your environment'} in {path}")
+        say(f"{verb} {plan.algorithm.name} on {plan.env or 'your environment'} in {path}", *notes)
         if dataset is not None:
-            _say(
+            say(
                 f"The dataset has {dataset.steps - dataset.unusable_rows:,} transitions in "
                 f"{dataset.episodes:,} episodes, with a mean return of "
                 f"{score_text(dataset.mean_return)}.",
@@ -48,8 +60,8 @@ class Display:
             self._task = self._bar.add_task("", total=self._total, completed=start.steps)
             self._bar.start()
 
-    def update(self, progress: Progress) -> None:
-        self._latest = progress
+    def update(self, progress: Progress, eval_return: float | None = None) -> None:
+        self._latest, self._eval_return = progress, eval_return
         if time.perf_counter() >= self._next_due:
             self._show()
 
@@ -62,7 +74,7 @@ class Display:
                 self._bar.stop()
         if interrupted:
             resume = command_line("keelrl", "resume", self._path)
-            _say(f"Stopped and saved at step {self._latest.steps:,}. To go on: {resume}")
+            say(f"Stopped and saved at step {self._latest.steps:,}. To go on: {resume}")
 
     def _show(self) -> None:
         now = time.perf_counter()
@@ -70,20 +82,27 @@ class Display:
         rate = (progress.steps - self._first_steps) / max(now - self._started, 1e-9)
         left = timedelta(seconds=round(min(max(self._total - progress.steps, 0) / rate, 1e9)))
         score = "-" if progress.mean_return is None else score_text(progress.mean_return)
+        if self._eval_return is not None and not self._is_offline:  # where it is the return
+            score += f"  eval_return {score_text(self._eval_return)}"
         text = (
             f"{progress.steps:,}/{max(self._total, progress.steps):,} steps  {rate:,.0f} steps/s  "
             f"return {score}  {left} left"
         )
         if self._bar is None:
-            _say(text)
+            say(text)
             self._next_due = now + _SECONDS_BETWEEN_LINES
         else:
             self._bar.update(self._task, completed=progress.steps, description=text, refresh=True)
             self._next_due = now + _SECONDS_BETWEEN_FRAMES
 
 
-def _say(*lines: str) -> None:
-    """An output that cannot encode a path, such as a pipe on Windows, must not end the run."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    text = "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
-    print(text, file=Tolerant(sys.stdout), flush=True)
+def unused_preset(algorithm: AlgorithmSource, source: EnvSource, env: Any) -> list[str]:
+    """A note, if a factory makes an id that has a preset. Only the id itself gets that."""
+    if source.task is not None or not (env_id := gymnasium_id_of(env)):
+        return []
+    if env_id not in gymnasium.registry or not preset(algorithm, EnvSource.of(env_id).task):
+        return []
+    return [
+        f"The preset for {env_id} is not used, since a factory makes the environment. "
+        "To have it, give the id, with --env-kwargs and --wrapper."
+    ]

@@ -1,21 +1,22 @@
 """Scores a policy on whole episodes."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 import torch
 
 from keelrl._random import derive_seed
-from keelrl._support import score_text
-from keelrl.envs import EnvSource
+from keelrl._support import is_file_source, score_text
+from keelrl.envs import EnvSource, read_arguments
 from keelrl.nn import Network, Policy, using_threads
 from keelrl.records import Array
 from keelrl.training._config_file import StoredRun
 from keelrl.training._directory import RunDirectory
+from keelrl.training._env_settings import usable
 from keelrl.training._episodes import Episodes, PlayedEpisode
 from keelrl.training._players import RANDOM, Player
 from keelrl.training._policy_file import load_policy
@@ -90,6 +91,9 @@ def evaluate(
     device: str | torch.device = "cpu",
     algorithm: Any = None,
     opponent: Any = None,
+    best: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Evaluation:
     """Play whole episodes and score them, changing nothing in the policy.
 
@@ -98,7 +102,8 @@ def evaluate(
             observations, as arrays of shape `[batch, ...]`, and returns a batch of actions. For
             several agents it may also be a dict with one of those, or "random", for each.
         env: Anything that `make_env` takes. An id gives Gymnasium's own environment, and never the
-            compiled one. The default is the run's environment.
+            compiled one. The default is the run's environment, with its arguments and wrappers.
+            Another that is given by name is put in the run's wrappers too.
         episodes: How many to play. Up to 16 are played side by side.
         seed: Decides the episodes, which differ from those of training with the same seed.
         sample: Draw actions as in training, in place of taking the most likely.
@@ -109,13 +114,17 @@ def evaluate(
         algorithm: For a run's folder, as in `load_policy`.
         opponent: Who plays the other agents: "random", or anything that `policy` can be. `policy`
             then takes each side in turn. Without one, it plays all the agents.
+        best: For a run's folder, play the policy of its best evaluation.
+        env_kwargs: Arguments for the environment, which are added to the run's or replace them.
+        wrappers: As in `make_env`, in place of the run's.
 
     Raises:
         ValueError: There is no environment to play in, or the policy was made for another.
     """
     games = Episodes(episodes=episodes, seed=seed, max_steps=max_steps)
-    loading = {"network": network, "device": device, "algorithm": algorithm}
-    player, source = player_and_env(policy, env, sample=sample, opponent=opponent, **loading)
+    loading = {"network": network, "device": device, "algorithm": algorithm, "best": best}
+    player = player_of(policy, sample=sample, opponent=opponent, **loading)
+    source = player.adapted(env_for(policy, env, env_kwargs, wrappers))
     if video is not None:
         with using_threads(1):
             options = {"seed": derive_seed(games.seed, "video"), "max_steps": games.max_steps}
@@ -124,26 +133,55 @@ def evaluate(
         return Evaluation._of(games.play(player, batch), batch.agents)
 
 
-def player_and_env(
-    policy: Any, env: Any, *, sample: bool, opponent: Any = None, **loading: Any
-) -> tuple[Player, EnvSource]:
-    """Both, taking from a run's folder whichever was not given."""
+def player_of(policy: Any, *, sample: bool, opponent: Any = None, **loading: Any) -> Player:
     if isinstance(policy, (str, os.PathLike)):
-        path = Path(policy).expanduser()
-        policy = load_policy(path, **loading)
-        if env is None:
-            directory = RunDirectory(path.parent if path.is_file() else path)
-            directory.require_run()
-            env = StoredRun.read(directory.config).env_source()
+        policy = load_policy(policy, **loading)
     elif not (callable(policy) or isinstance(policy, Mapping)) or isinstance(policy, type):
         raise TypeError(
             f"Expected a policy, the folder of a run or a function, but got {policy!r}."
         )
-    if env is None:
-        raise ValueError("There is no environment to play in: a policy has none. Give one as env=.")
+    elif loading["best"]:
+        raise ValueError("best picks a policy from a run. Give the run's folder, or leave it out.")
     policy, opponent = (_opened(each, loading["device"]) for each in (policy, opponent))
-    player = Player(policy, sample=sample, opponent=opponent)
-    return player, player.adapted(EnvSource.of(env))
+    return Player(policy, sample=sample, opponent=opponent)
+
+
+def env_for(policy: Any, env: Any, kwargs: Any, wrappers: Any) -> EnvSource:
+    """Where to play, taking from a run's folder whatever was not given."""
+    run = _run_of(policy, is_needed=env is None)
+    if run is None and env is None:
+        raise ValueError("There is no environment to play in: a policy has none. Give one as env=.")
+    source = run.env_source() if run and env is None else EnvSource.of(env)
+    stored = run.env_settings() if run else {}
+    if run and not _is_the_runs_own(source, run):
+        stored = {"wrappers": stored.get("wrappers")} if source.name else {}
+    given = read_arguments({} if kwargs is None else kwargs, "env_kwargs")
+    kept = [each for each in stored.get("env_kwargs") or () if each.partition("=")[0] not in given]
+    kwargs = usable("env_kwargs", {"env_kwargs": kept}, {}) | given
+    return source.customized(kwargs, usable("wrappers", stored, {"wrappers": wrappers}))
+
+
+def _run_of(policy: Any, *, is_needed: bool) -> StoredRun | None:
+    if not isinstance(policy, (str, os.PathLike)):
+        return None
+    path = Path(policy).expanduser()
+    directory = RunDirectory(path.parent if path.is_file() else path)
+    try:
+        directory.require_run()
+        return StoredRun.read(directory.config)
+    except (FileNotFoundError, ValueError):
+        if is_needed:
+            raise
+        return None  # a policy's file may lie anywhere
+
+
+def _is_the_runs_own(source: EnvSource, run: StoredRun) -> bool:
+    """Also if it is given again, as an object or from a file that has moved."""
+    if run.env is None or source.name is None:
+        return run.env is None
+    if is_file_source(run.env):  # Windows' paths take either separator
+        return PureWindowsPath(source.name).name == PureWindowsPath(run.env).name
+    return source.name == run.env
 
 
 def _opened(players: Any, device: str | torch.device) -> Any:

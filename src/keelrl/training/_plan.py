@@ -19,11 +19,20 @@ from keelrl.envs import BACKENDS
 from keelrl.training._algorithm_source import AlgorithmSource
 
 # A config's field cannot have the name of an argument of `train`, a flag, or a key of config.toml.
-ABOUT_THE_RUN = "format", "algorithm", "own_algorithm", "env", "own_network", "unset"
+ABOUT_THE_RUN = (
+    "format",
+    "algorithm",
+    "own_algorithm",
+    "env",
+    "env_customized",
+    "own_network",
+    "unset",
+)
 _RESERVED = {*ABOUT_THE_RUN, "out", "config", "network", "progress", "json", "help"}
 # A user's config may have had one of these before the run's did, and then keeps it.
 _LATER = {"exact_resume", "agent_groups", "share_policies", "eval_opponent"}
-_LATER |= {"opponent_pool", "opponent_every"}
+_LATER |= {"opponent_pool", "opponent_every", "action_repeat", "info_keys", "patience"}
+_LATER |= {"init_from", "mlflow", "wandb", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +41,19 @@ class RunConfig(Settings):
         200_000, "transitions over all environments, rounded up to whole rollouts", at_least=1
     )
     seed: int = setting(0, "decides the weights, the actions and the environments", at_least=0)
+    init_from: str | None = setting(
+        None, "start from a run, a policy file or a Stable-Baselines3 zip"
+    )
     dataset: str | None = setting(None, "recorded episodes to learn from: a path or a Minari id")
     max_episode_steps: int | None = setting(
         None, "the time limit of a dataset that does not show it, if not the id's", at_least=1
+    )
+    env_kwargs: tuple[str, ...] = setting((), "the environment's arguments, as in: size=8 g=9.8")
+    wrappers: tuple[str, ...] = setting(
+        (), "wrappers, inmost first: file.py:Name, or Gymnasium's, as in: 'TimeLimit(50)'"
+    )
+    action_repeat: int = setting(
+        1, "the environment's steps that each action is held for", at_least=1, at_most=2**16
     )
     num_envs: int = setting(8, "environments stepped together", at_least=1, at_most=2**20)
     workers: int = setting(
@@ -57,8 +76,16 @@ class RunConfig(Settings):
         0, "steps between checkpoints; 0 saves every 30 seconds", at_least=0
     )
     log_every: int = setting(1000, "steps between lines of metrics.jsonl", at_least=1)
+    info_keys: tuple[str, ...] = setting(
+        (), "entries of info to log, as the mean of their last value in recent episodes"
+    )
     eval_every: int = setting(0, "steps between evaluations; 0 never evaluates", at_least=0)
     eval_episodes: int = setting(10, "episodes in each evaluation", at_least=1)
+    eval_env: str | None = setting(None, "another environment to evaluate in")
+    eval_env_kwargs: tuple[str, ...] = setting((), "its arguments, or changes to env_kwargs")
+    patience: int | None = setting(
+        None, "stop after so many evaluations in a row without a new best", at_least=1
+    )
     stop_at_return: float | None = setting(None, "stop when the last 100 episodes average this")
     exact_resume: bool | None = setting(
         None,
@@ -75,6 +102,8 @@ class RunConfig(Settings):
     opponent_every: int = setting(20_000, "steps between additions to that pool", at_least=1)
     eval_opponent: str | None = setting(None, "whom evaluations play: random, or a run's folder")
     tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
+    mlflow: bool = setting(False, "also send the settings and metrics to MLflow")
+    wandb: bool = setting(False, "also send the settings and metrics to Weights & Biases")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +122,7 @@ class OfflineRunConfig(RunConfig):
     eval_episodes: int = 20
     stop_at_return: float | None = setting(None, "stop when an evaluation averages this")
     num_envs: int = fixed(1)
+    info_keys: tuple[str, ...] = fixed(())
     workers: int = fixed(0)
     worker_timeout: float | None = fixed(None)
     restart_workers: bool = fixed(False)
@@ -160,8 +190,12 @@ def make_plan(
     if plan.run.dataset is None and plan.run.max_episode_steps is not None:
         raise ValueError(
             "max_episode_steps describes a dataset, and none is given. For another time limit "
-            "in the environment, make it in a factory."
+            "in an id's environment, use --env-kwargs max_episode_steps=N."
         )
+    needs_evaluations = ["patience", *["eval_env", "eval_env_kwargs"] * (not plan.is_offline)]
+    for name in () if plan.run.eval_every else needs_evaluations:
+        if getattr(plan.run, name):
+            raise ValueError(f"{name} does nothing without evaluations. Set eval_every too.")
     return plan
 
 
@@ -178,6 +212,12 @@ def declared_settings(algorithm: AlgorithmSource) -> dict[str, Setting]:
         problem = f"{config.__name__}.{taken[0]} has the name of one of the run's own settings."
         raise TypeError(located(config, f"{problem} Rename it, or set the run's in a config file."))
     return settings_of(_run_config_type(algorithm)) | settings_of(config)
+
+
+def run_settings_in(settings: Mapping[str, Any], algorithm: AlgorithmSource) -> dict[str, Any]:
+    """Without those that the algorithm's own config has, even under one of the run's names."""
+    theirs = settings_of(algorithm.kind.Config)
+    return {name: value for name, value in settings.items() if name not in theirs}
 
 
 def _run_config_type(algorithm: AlgorithmSource) -> type[RunConfig]:
@@ -197,7 +237,7 @@ def refuse_if_anothers(algorithm: AlgorithmSource, name: str) -> None:
     declared = declared_settings(algorithm)
     if name in declared or OTHER_LIBRARIES.get(name) in declared:
         return
-    if name in ("env_kwargs", "env_args", "env_config"):
+    if name in ("env_args", "env_config"):
         raise ValueError(f"There is no setting {name}. {FOR_ENV_ARGUMENTS}")
     built_in = [AlgorithmSource(kind) for kind in ALGORITHMS.values()]
     if owners := [other.name for other in built_in if name in declared_settings(other)]:
@@ -208,19 +248,28 @@ def refuse_if_anothers(algorithm: AlgorithmSource, name: str) -> None:
 
 # What people who come from Stable-Baselines3 or CleanRL will type.
 OTHER_LIBRARIES = {
+    "anneal_lr": "anneal",
     "batch_size": "minibatch_size",
+    "clip_coef": "clip_range",
+    "clip_vloss": "clip_range_vf",
     "desired_kl": "adaptive_kl",
     "ent_coef": "entropy_coef",
+    "env_wrapper": "wrappers",
     "eval_freq": "eval_every",
     "exploration_final_eps": "final_epsilon",
+    "frame_skip": "action_repeat",
+    "info_keywords": "info_keys",
     "learning_starts": "warmup_steps",
     "lr": "learning_rate",
+    "lr_schedule": "learning_rate_schedule",
     "n_envs": "num_envs",
     "n_epochs": "epochs",
     "n_steps": "rollout_steps",
     "num_steps": "rollout_steps",
     "net_arch": "hidden",
+    "sde_sample_freq": "gsde_steps",
     "total_timesteps": "steps",
     "update_epochs": "epochs",
+    "use_sde": "gsde",
     "vf_coef": "value_coef",
 }

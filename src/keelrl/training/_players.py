@@ -44,9 +44,10 @@ class Player:
         self._is_blind = False  # whether a random player has yet to be checked for a missed mask
 
     def adapted(self, source: EnvSource) -> EnvSource:
-        """With the mask in its observations, if a policy was trained so."""
+        """With the mask in its observations and actions repeated, if a policy was trained so."""
         policies = [*policies_of(self._policy), *policies_of(self._opponent)]
-        return source.adapted(masked=any(policy._traits.fetches_mask for policy in policies))
+        masked = any(policy._traits.fetches_mask for policy in policies)
+        return source.adapted(masked=masked, action_repeat=self.preprocessing.action_repeat)
 
     def obs_spec_in(self, source: EnvSource) -> Spec:
         if isinstance(self._policy, Policy):

@@ -22,6 +22,7 @@ def load_policy(
     network: Network | None = None,
     device: str | torch.device = "cpu",
     algorithm: Any = None,
+    best: bool = False,
 ) -> Any:
     """Load the policy of a run: a `keelrl.nn.Policy`, or for several agents `AgentPolicies`.
 
@@ -35,14 +36,15 @@ def load_policy(
         device: Where the policy will run.
         algorithm: Your own algorithm again, as a class or `file.py:Name`. It is needed only if it
             builds a policy of its own, and no file names it or its file has moved.
+        best: Load the policy of the run's best evaluation, and not its last.
 
     Raises:
-        FileNotFoundError: There is no run at `path`.
+        FileNotFoundError: There is no run at `path`, or with `best` it has had no evaluation.
         CheckpointError: The file is damaged, or its weights do not fit the network.
         ValueError: `network` or `algorithm` is needed and was not given.
     """
     target = nn.resolve_device(device)
-    file = Path(path).expanduser()
+    file = _best_of(Path(path).expanduser()) if best else Path(path).expanduser()
     remedy = "Copy it again from its run."
     if not file.is_file():
         directory = RunDirectory(file)
@@ -62,6 +64,19 @@ def load_policy(
         policies = [_loaded(group["policy"], network, algorithm, file) for group in state["groups"]]
         return nn.AgentPolicies(groups, policies).to(target).eval()
     return _loaded(state, network, algorithm, file).to(target).eval()
+
+
+def _best_of(path: Path) -> Path:
+    directory = RunDirectory(path.parent if path.is_file() else path)
+    if path.is_file() and path.name != directory.best.name:
+        raise ValueError(f"best picks a policy from a run, but {path} is a file. Give the folder.")
+    if not directory.best.exists():
+        directory.require_run()
+        raise FileNotFoundError(
+            f"{directory.path} has no best policy, which is kept at each evaluation. "
+            "Train with eval_every, or leave best out for the last policy."
+        )
+    return directory.best
 
 
 def _loaded(state: dict[str, Any], network: Network | None, algorithm: Any, file: Path) -> Policy:

@@ -1,7 +1,7 @@
 """Plays a policy, and writes its episodes as a Minari dataset."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from keelrl.nn import Network, Policy
 from keelrl.specs import frame_spec, nbytes_of
 from keelrl.training._agents.groups import folder_name
 from keelrl.training._episodes import Episodes, PlayedEpisode
-from keelrl.training._evaluation import Evaluation, player_and_env
+from keelrl.training._evaluation import Evaluation, env_for, player_of
 from keelrl.training._players import agent_specs
 from keelrl.tree import Tree
 
@@ -36,6 +36,9 @@ def record(
     network: Network | None = None,
     device: str | torch.device = "cpu",
     algorithm: Any = None,
+    best: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Evaluation:
     """Play as `evaluate` does, and write the episodes as a Minari dataset.
 
@@ -56,8 +59,9 @@ def record(
         The returns and lengths of the recorded episodes.
     """
     games = Episodes(episodes=episodes, seed=seed, max_steps=max_steps)
-    loading = {"network": network, "device": device, "algorithm": algorithm}
-    player, source = player_and_env(policy, env, sample=sample, **loading)
+    loading = {"network": network, "device": device, "algorithm": algorithm, "best": best}
+    player = player_of(policy, sample=sample, **loading)
+    source = player.adapted(env_for(policy, env, env_kwargs, wrappers))
     is_stacked = player.preprocessing.frame_stack > 1
     metadata = _about(source) | statistics_metadata(player.preprocessing.statistics)
     obs_bytes = nbytes_of(player.obs_spec_in(source))

@@ -4,19 +4,19 @@ import hashlib
 import pickle
 import time
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from keelrl._capture import seconds_preparing
+from keelrl._processes import deferred_signals
 from keelrl._random import derive_seed
 from keelrl._storage import State
-from keelrl._support import located, score_text, settings_of
+from keelrl._support import located, settings_of
 from keelrl.collector import RECENT_EPISODES
 from keelrl.datasets import normalized
-from keelrl.envs import EnvSource, pooled_statistics
+from keelrl.envs import pooled_statistics
 from keelrl.errors import CheckpointError, DivergedError
 from keelrl.nn import (
     AgentPolicies,
@@ -28,19 +28,19 @@ from keelrl.nn import (
     split_spec,
 )
 from keelrl.specs import Spec
-from keelrl.training._agents.learner import group_means
+from keelrl.training._best import BestPolicy, Score
 from keelrl.training._collecting import Environments
 from keelrl.training._config_file import write_plan
 from keelrl.training._directory import RunDirectory
-from keelrl.training._display import Display
+from keelrl.training._display import Display, unused_preset
 from keelrl.training._edits import FIXED_WHILE_RUNNING, remembered
-from keelrl.training._evaluation import evaluate
+from keelrl.training._env_settings import Sources
+from keelrl.training._evaluator import Evaluator
 from keelrl.training._learners import Learner
 from keelrl.training._loops import Progress
 from keelrl.training._metrics import MetricsLog, NoLog
-from keelrl.training._players import RANDOM, Player
-from keelrl.training._policy_file import load_policy
-from keelrl.training._signals import deferred_signals
+from keelrl.training._provenance import record_provenance
+from keelrl.training._run import Run
 from keelrl.training._together import warn_if_apart
 from keelrl.training._warm_up import warm_up
 
@@ -48,61 +48,21 @@ _SECONDS_BETWEEN_CHECKPOINTS = 30.0
 _MOST_TIME_SAVING = 0.05  # a share of the run, which a large replay buffer would otherwise exceed
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Run:
-    """A finished run, which also serves as its own path. The totals include what came before
-    a resume.
-
-    Attributes:
-        path: The run's folder.
-        policy: The trained policy. For several agents, `policy["agent_0"]` is that agent's.
-        steps: Transitions collected. Offline, the gradient steps.
-        updates: Gradient steps.
-        episodes: Training episodes that have ended.
-        mean_return: Of the last 100 training episodes, or None if none has ended. Offline, where
-            there are no such episodes, of the last evaluation.
-        normalized_score: That on the scale of the dataset's reference scores, if it has any.
-        train_seconds: Spent collecting and learning, without start-up, compiling, evaluation or
-            saving.
-        captured: Whether this call's updates were replayed as machine code.
-        fallback: If they ran eagerly instead, why.
-    """
-
-    path: Path
-    policy: Any
-    steps: int
-    updates: int
-    episodes: int
-    mean_return: float | None
-    normalized_score: float | None
-    train_seconds: float
-    captured: bool = False
-    fallback: str | None = None
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __repr__(self) -> str:
-        score = None if self.mean_return is None else score_text(self.mean_return)
-        return (
-            f"Run({str(self.path)!r}, steps={self.steps:_}, updates={self.updates:_}, "
-            f"episodes={self.episodes:_}, mean_return={score}, "
-            f"train_seconds={self.train_seconds:.1f}, captured={self.captured})"
-        )
-
-
 class Runner:
-    directory: RunDirectory  # once the caller has locked it
-
     def __init__(
-        self, learner: Learner, envs: Environments, env_source: EnvSource, generators: OwnGenerators
+        self,
+        learner: Learner,
+        envs: Environments,
+        sources: Sources,
+        generators: OwnGenerators,
+        carried_over: Sequence[str],
     ) -> None:
         self.plan = learner.plan
         self.learner = learner
-        self._envs, self._env_source, self._generators = envs, env_source, generators
+        self._envs, self._generators, self._carried_over = envs, generators, tuple(carried_over)
+        self._source = sources.training
         self._algorithm = learner.algorithm
         self._policy: Policy | AgentPolicies = self._algorithm.policy
-        self._eval_return: float | None = None
         self._train_seconds = 0.0
         self._unlogged: dict[str, float] = {}  # the latest of each metric, since the last line
         self._saved_config = self.plan.config
@@ -111,10 +71,13 @@ class Runner:
         self._writes = not self._learners.rank
         self._is_training = False  # it stays true after an error, when nothing may be saved
         self._read_statistics()
-        self._opponent: Any = self.plan.run.eval_opponent
-        if self._opponent not in (None, RANDOM):  # now, so that a wrong run shows at once
-            self._opponent = load_policy(self._opponent, device=self._policy.device)
-            Player(self._policy, sample=False, opponent=self._opponent).take_seats(envs.env)
+        with self._seeded(0):  # an environment may draw from torch as it is made
+            self._evaluator = Evaluator(learner, envs, sources)
+
+    def write_in(self, directory: RunDirectory) -> None:
+        """Once the caller has locked it."""
+        self.directory = directory
+        self._best = BestPolicy(directory.best) if self._writes else None
 
     def restore(self, state: State, specs: tuple[Spec, Spec] | None) -> None:
         """Go on from a checkpoint, which was trained on `specs` if those are known."""
@@ -143,7 +106,7 @@ class Runner:
                 RuntimeWarning,
                 stacklevel=3,
             )
-        self._eval_return = state.get("eval_return")
+        self._evaluator.load_state_dict(state)
         self._unlogged = state.get("unlogged", {})
         self._train_seconds = state["train_seconds"]
         if self._writes or not is_shared_anew:
@@ -159,8 +122,16 @@ class Runner:
         is_settled = self.plan.is_offline or now.episodes >= RECENT_EPISODES
         return is_settled and now.mean_return is not None and now.mean_return >= target
 
+    def go_on(self) -> None:
+        """Lift whatever has ended the run before its last step."""
+        if self.reached_target():
+            self.plan = replace(self.plan, run=replace(self.plan.run, stop_at_return=None))
+        if self._is_out_of_patience():
+            self._evaluator.plateau.evaluations = 0
+
     def result(self) -> Run:
         now, updaters = self.progress(), [each._updater for each in self.learner.algorithms]
+        best = self._best and self._best.score
         return Run(
             path=self.directory.path,
             policy=self._policy,
@@ -172,46 +143,54 @@ class Runner:
             train_seconds=self._train_seconds,
             captured=all(updater.is_captured() for updater in updaters),
             fallback=next(filter(None, (updater.fallback() for updater in updaters)), None),
+            eval_return=self._evaluator.latest,
+            best_return=best.eval_return if best else None,
+            best_steps=best.steps if best else None,
+            carried_over=self._carried_over,
         )
 
     def turns(self, *, every_rollout: bool, show_progress: bool) -> Generator[Progress, None, None]:
-        """Train to the end of the plan. Closing this generator sooner saves the run."""
-        if self.reached_target() or self.progress().steps >= self.plan.run.steps:
+        """Train to the end of the plan. Closing this generator sooner saves the run.
+
+        It yields after each evaluation, and with `every_rollout` after each of those.
+        """
+        if self._is_finished(self.progress()):
             if self._writes:
                 self._policy.save(self.directory.policy)  # a kill may have left it one behind
             return
         run, before = self.plan.run, self.progress()
         self._is_training = True
-        self.learner.evaluation_source(self._env_source)  # which warns now if it has to
+        self._evaluator.source()  # which warns now if it has to
         with self._generators.applied(), ExitStack() as cleanup:
             stop_requests = cleanup.enter_context(deferred_signals())
             warm_up(self.learner.buffer)
             log: MetricsLog | NoLog = NoLog()
             if self._writes:
-                log = MetricsLog(self.directory, steps=before.steps, tensorboard=run.tensorboard)
+                record_provenance(self.directory)
+                log = MetricsLog(self.directory, self.plan, steps=before.steps)
             cleanup.enter_context(closing(log))
             display, interrupted = None, False
             if show_progress and self._writes:
-                display = Display(self.plan, self.directory.path, before, self.learner.dataset_info)
+                display = self._display(before)
                 cleanup.callback(lambda: display.close(interrupted=interrupted))
 
-            started = _training_clock()
+            started, self._last_line = _training_clock(), (before.steps, self._train_seconds)
             save_at = time.perf_counter() + _SECONDS_BETWEEN_CHECKPOINTS
             for now in self.learner.loop(run.steps, every_rollout=every_rollout):
                 self._train_seconds += _training_clock() - started
                 self._unlogged |= now.metrics
                 needs_score = self.plan.is_offline and now.steps >= run.steps
                 evaluates = needs_score or _crossed(run.eval_every, before, now)
-                scores = self._evaluate() if evaluates else {}
-                finished = now.steps >= run.steps or self.reached_target()
+                scores = self._evaluate(now.steps) if evaluates else {}
+                finished = self._is_finished(now)
                 if is_logged := finished or scores or _crossed(run.log_every, before, now):
                     log.write(self._next_line(now) | scores)
                 if display:
-                    display.update(self._scored(now))
+                    display.update(self._scored(now), self._evaluator.latest)
 
                 stopping = finished or bool(stop_requests)
                 try:
-                    if every_rollout and not stop_requests:
+                    if (every_rollout or scores) and not stop_requests:
                         if self._has_statistics:
                             self._read_statistics()
                         with self._generators.suspended():
@@ -250,6 +229,20 @@ class Runner:
                 self._follow_changes(lambda: None)
                 self._save()
 
+    def _is_finished(self, now: Progress) -> bool:
+        is_at_the_end = now.steps >= self.plan.run.steps
+        return is_at_the_end or self.reached_target() or self._is_out_of_patience()
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self.plan.run.patience
+        return patience is not None and self._evaluator.plateau.evaluations >= patience
+
+    def _display(self, start: Progress) -> Display:
+        notes = [*self._carried_over]
+        if not start.steps:
+            notes += unused_preset(self.plan.algorithm, self._source, self._envs.env)
+        return Display(self.plan, self.directory.path, start, self.learner.dataset_info, notes)
+
     def _agree(self, stopping: bool, saves: bool) -> tuple[bool, bool]:
         """All learners stop if one does, and save if one would."""
         stops, savers = zip(*self._learners.gather((stopping, saves)), strict=True)
@@ -281,17 +274,20 @@ class Runner:
 
     def _scored(self, progress: Progress) -> Progress:
         """An offline run plays no episodes of its own, so its score is the last evaluation's."""
-        return (
-            replace(progress, mean_return=self._eval_return) if self.plan.is_offline else progress
-        )
+        if self.plan.is_offline:
+            return replace(progress, mean_return=self._evaluator.latest)
+        return progress
 
     def _next_line(self, progress: Progress) -> dict[str, Any]:
+        (steps, seconds), self._last_line = self._last_line, (progress.steps, self._train_seconds)
+        rate = (progress.steps - steps) / max(self._train_seconds - seconds, 1e-9)
         counts = {
             "steps": progress.steps,
             "updates": progress.updates,
             "episodes": progress.episodes,
             "mean_return": progress.mean_return,
             "train_seconds": round(self._train_seconds, 4),
+            "steps_per_second": round(rate, 2),
         }
         metrics, self._unlogged = self._unlogged, {}
         # An algorithm's metric may have one of these names.
@@ -310,30 +306,19 @@ class Runner:
         pooled = pooled_statistics(statistics) or self.learner.dataset_statistics
         self._has_statistics = bool(pooled)
         if isinstance(self._policy, Policy):
-            self._policy._preprocessing = Preprocessing(self._envs.frames_stacked, pooled)
+            frames, repeat = self._envs.frames_stacked, self.plan.run.action_repeat
+            self._policy._preprocessing = Preprocessing(frames, pooled, repeat)
         return statistics
 
-    def _evaluate(self) -> dict[str, float]:
-        scores = self._learners.gather(self._play() if self._writes else {})[0]
-        self._eval_return = scores["eval_return"]
-        return scores
-
-    def _play(self) -> dict[str, float]:
-        run, shared = self.plan.run, self._envs.shared
-        source = self.learner.evaluation_source(self._env_source)
-        self._read_statistics()
-        with self._seeded(derive_seed(run.seed, "evaluation")):
-            options: Any = {"episodes": run.eval_episodes, "opponent": self._opponent}
-            result = evaluate(self._policy, shared or source, seed=run.seed, **options)
-        if shared:
-            shared._settle()  # what it has logged meanwhile is not of training
-            self.learner.start_new_episodes()
-        scores = {"eval_return": result.mean_return}
-        if isinstance(self._policy, AgentPolicies):
-            scores |= group_means(self._policy.groups, result.agent_returns, "eval_return")
-            scores |= group_means(self._policy.groups, result.win_rates, "win_rate")
-        if (score := normalized(result.mean_return, self.learner.reference_scores)) is not None:
-            scores["normalized_score"] = score
+    def _evaluate(self, steps: int) -> dict[str, float]:
+        scores = {}
+        if self._best:  # the learner that writes
+            self._read_statistics()
+            with self._seeded(derive_seed(self.plan.run.seed, "evaluation")):
+                scores = self._evaluator.play()
+            self._best.offer(self._policy, Score(steps, scores["eval_return"]))
+        scores = self._learners.gather(scores)[0]
+        self._evaluator.note(scores["eval_return"])
         return scores
 
     def _save(self) -> float:
@@ -346,7 +331,7 @@ class Runner:
             "frames_stacked": self._envs.frames_stacked,
             "wrappers": self._read_statistics(),
             **self.learner.state_dict(),
-            "eval_return": self._eval_return,
+            **self._evaluator.state_dict(),
             "unlogged": self._unlogged,
             **{name: each.numpy() for name, each in self._generators.current_states().items()},
             "train_seconds": self._train_seconds,

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,19 +24,21 @@ from keelrl.training._assembly import assembled
 from keelrl.training._config_file import StoredRun, read_settings, write_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._edits import check_edits
-from keelrl.training._plan import Plan, checked_settings, make_plan
+from keelrl.training._env_settings import ENV_SETTINGS, Sources, as_stored, sources_for
+from keelrl.training._plan import Plan, checked_settings, make_plan, run_settings_in
 from keelrl.training._players import RANDOM
 from keelrl.training._policy_file import network_again, saved_options, saved_specs
 from keelrl.training._presets import preset
 from keelrl.training._runner import Runner
 from keelrl.training._together import learners_of
+from keelrl.training._warm_start import settings_from
 
 _LEAST_REMOTE_ROLLOUT = 16  # steps; every rollout costs a round trip and a copy of the weights
 
 
 @contextmanager
 def new_run(
-    plan: Plan, source: EnvSource, network: Network | None, out: Path | None, chosen: dict[str, Any]
+    plan: Plan, sources: Sources, network: Network | None, out: Path | None, chosen: dict[str, Any]
 ) -> Iterator[Runner]:
     """A runner whose folder is locked. `chosen` are the user's own settings."""
     about = {"algorithm": plan.algorithm.name, "env": plan.env, **plan.settings()}
@@ -44,30 +46,39 @@ def new_run(
         directory = None if out is None else RunDirectory(out)
         if directory and not learners.rank:
             directory.require_unused()
-        runner = stack.enter_context(assembled(plan, source, network, chosen, learners))
+        runner = stack.enter_context(assembled(plan, sources, network, chosen, learners))
         if not learners.rank:
-            label = f"{plan.algorithm.name}-{source.label}"
+            label = f"{plan.algorithm.name}-{sources.training.label}"
             directory = directory or RunDirectory.numbered(Path("runs"), label)
             stack.enter_context(directory.locked())
             directory.require_unused()  # again, now that no other process can claim it
             directory.begin()
             write_plan(directory.config, runner.plan)
-        runner.directory = learners.gather(directory)[0]  # type: ignore[assignment]
+        runner.write_in(learners.gather(directory)[0])  # type: ignore[arg-type]
         yield runner
 
 
 def resolve_plan(
-    algorithm: Any, source: EnvSource, network: Any, config: Any, settings: dict[str, Any]
+    algorithm: Any,
+    source: EnvSource,
+    network: Any,
+    config: Any,
+    settings: dict[str, Any],
+    defaults: Mapping[str, Any] | None = None,
 ) -> tuple[Plan, dict[str, Any]]:
     """Keywords beat the config file, which beats the preset. Also gives the first two's."""
     algorithm = AlgorithmSource.of(algorithm)
     given = {name: _as_text(value) for name, value in settings.items()}
     if "agent_groups" in given:
         given["agent_groups"] = as_entries(given["agent_groups"])
-    chosen = checked_settings(algorithm, given)
+    chosen = checked_settings(algorithm, given | _env_settings_in(settings, algorithm))
     if config is not None:
-        chosen = read_settings(Path(config).expanduser(), algorithm) | chosen
-    all_settings = preset(algorithm, source.task) | chosen
+        in_file = read_settings(Path(config).expanduser(), algorithm)
+        chosen = in_file | _env_settings_in(in_file, algorithm) | chosen
+    if start := run_settings_in(chosen, algorithm).get("init_from"):
+        start = Path(start).expanduser().absolute()
+        chosen = settings_from(start, algorithm) | chosen | {"init_from": str(start)}
+    all_settings = {**(defaults or {}), **preset(algorithm, source.task), **chosen}
     plan = make_plan(algorithm, source.name, all_settings, own_network=_name_of(network))
     if plan.run.dataset is not None:  # so that a resume finds it from any folder
         plan = replace(plan, run=replace(plan.run, dataset=_located(plan.run.dataset)))
@@ -78,6 +89,11 @@ def resolve_plan(
         longer = max(plan.config.rollout_steps, _LEAST_REMOTE_ROLLOUT)
         plan = replace(plan, config=replace(plan.config, rollout_steps=longer))
     return plan, chosen
+
+
+def sources_of(plan: Plan, source: EnvSource, given: Mapping[str, Any]) -> Sources:
+    """`given` may hold the objects for which the plan has only placeholders."""
+    return sources_for(source, vars(plan.run), run_settings_in(given, plan.algorithm))
 
 
 @contextmanager
@@ -93,7 +109,8 @@ def stored_run(
     """A runner at the last checkpoint, with the `settings` that are not None changed."""
     directory = RunDirectory(path)
     directory.require_run()
-    with learners_of(path, settings) as learners, ExitStack() as stack:
+    alike = {name: value for name, value in settings.items() if name not in ENV_SETTINGS}
+    with learners_of(path, alike) as learners, ExitStack() as stack:
         if not learners.rank:
             stack.enter_context(directory.locked())
         config = StoredRun.read(directory.config)
@@ -104,7 +121,8 @@ def stored_run(
         if learners.gather(bool(checkpoint))[0] and learners.rank:  # damaged ones are set aside now
             checkpoint = directory.load_checkpoint()
         given = {name: _as_text(value) for name, value in settings.items() if value is not None}
-        changes = checked_settings(stored.algorithm, given)
+        of_envs = _env_settings_in(given, stored.algorithm)
+        changes = checked_settings(stored.algorithm, given | of_envs)
         if moved := _moved_dataset(stored, dataset, directory, resumes=bool(checkpoint)):
             changes["dataset"] = moved
         plan = replace(
@@ -117,11 +135,12 @@ def stored_run(
             saved = checkpoint.get("settings") or _earlier_settings(plan, directory)
             check_edits(saved, plan.settings())
 
+        sources = sources_of(plan, source, settings)
         with opening_stored():
             runner = stack.enter_context(
-                assembled(plan, source, network, None, learners, checkpoint)
+                assembled(plan, sources, network, None, learners, checkpoint)
             )
-        runner.directory = directory
+        runner.write_in(directory)
         if checkpoint:
             runner.restore(checkpoint, saved_specs(directory.policy))
         del checkpoint  # with a replay buffer it is large, and may keep its file mapped
@@ -131,8 +150,8 @@ def stored_run(
                 f"The run has already taken {done:,} steps. steps is the new total, "
                 f"so to train for {plan.run.steps:,} more, give {done + plan.run.steps}."
             )
-        if "steps" in changes and runner.reached_target():
-            runner.plan = replace(runner.plan, run=replace(runner.plan.run, stop_at_return=None))
+        if "steps" in changes:
+            runner.go_on()
         has_moved = plan.algorithm.source not in (None, config.own_algorithm)
         learners.gather(None)  # all have read the folder, before the first one changes it
         if (runner.plan != stored or has_moved) and not learners.rank:
@@ -158,6 +177,11 @@ def _earlier_settings(plan: Plan, directory: RunDirectory) -> dict[str, Any]:
     settings = {} if isinstance(plan.config, BatchConfig) else {"frame_stack": 1}
     options = saved_options(directory.policy) if plan.algorithm.is_built_in else {}
     return settings | {name: options[name] for name in options.keys() & {"activation"}}
+
+
+def _env_settings_in(settings: Mapping[str, Any], algorithm: AlgorithmSource) -> dict[str, Any]:
+    ours = run_settings_in(settings, algorithm)
+    return {name: as_stored(name, ours[name]) for name in ENV_SETTINGS if name in ours}
 
 
 def _name_of(network: Network | None) -> str | bool:

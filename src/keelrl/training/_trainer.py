@@ -1,7 +1,7 @@
 """The entry points: `train`, `resume`, and the `Trainer` that both run to its end."""
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,17 @@ import torch
 from keelrl.algorithms import Algorithm
 from keelrl.envs import EnvSource
 from keelrl.nn import Network
+from keelrl.training._env_settings import ENV_SETTINGS
 from keelrl.training._loops import Progress
-from keelrl.training._runner import Run, Runner
-from keelrl.training._start import new_run, refuse_within_a_named_file, resolve_plan, stored_run
+from keelrl.training._run import Run
+from keelrl.training._runner import Runner
+from keelrl.training._start import (
+    new_run,
+    refuse_within_a_named_file,
+    resolve_plan,
+    sources_of,
+    stored_run,
+)
 
 PathLike = str | os.PathLike[str]
 
@@ -45,6 +53,8 @@ def train(
         progress: Show a progress bar.
         **settings: The hyperparameters that `keelrl train ALGORITHM --help` lists, such as
             `steps=100_000`. These beat the config file, which beats the environment's preset.
+            `env_kwargs` may be a dict, `wrappers` may hold classes and functions, and `eval_env`
+            may be anything that `env` may.
 
     Raises:
         ValueError: A setting is unknown or out of range. Nothing has been written.
@@ -67,13 +77,17 @@ def resume(
     dataset: PathLike | None = None,
     progress: bool = False,
     algorithm: str | type[Algorithm] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
+    eval_env: Any = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
 ) -> Run:
     """Finish a run from its last checkpoint, or train it for longer.
 
     Args:
         path: The run's folder.
         steps: A new total. Give one to train on after the run has ended, also if it ended by
-            reaching `stop_at_return`.
+            reaching `stop_at_return` or by running out of `patience`.
         env: The environment again, if it was given as an object or its file has moved.
         network: Your own network again, if it was given as an object or its file has moved.
         device: Another device to carry on with.
@@ -82,12 +96,18 @@ def resume(
         dataset: The run's dataset again, if it has moved.
         progress: Show a progress bar.
         algorithm: Your own algorithm again, if no file names it or its file has moved.
+        env_kwargs: All of them again, if one was an object that a file cannot hold, or others.
+        wrappers: All of them again, if no file names one or its file has moved, or others.
+        eval_env: That environment again, if it was given as an object or its file has moved.
+        eval_env_kwargs: As `env_kwargs`.
 
     Raises:
         FileNotFoundError: There is no run at `path`.
         CheckpointError: No checkpoint is intact, or it does not fit the networks.
     """
     again: dict[str, Any] = {"env": env, "network": network, "dataset": dataset}
+    again |= {"env_kwargs": env_kwargs, "wrappers": wrappers}
+    again |= {"eval_env": eval_env, "eval_env_kwargs": eval_env_kwargs}
     changes: dict[str, Any] = {"steps": steps, "device": device, "workers": workers, "ray": ray}
     return Trainer.resume(
         path, algorithm=algorithm, progress=progress, **again, **changes
@@ -129,7 +149,8 @@ class Trainer:
         refuse_within_a_named_file()
         source, folder = EnvSource.of(env), None if out is None else Path(out).expanduser()
         plan, chosen = resolve_plan(algorithm, source, network, config, settings)
-        self._prepare(partial(new_run, plan, source, network, folder, chosen), progress)
+        sources = sources_of(plan, source, settings)
+        self._prepare(partial(new_run, plan, sources, network, folder, chosen), progress)
 
     @classmethod
     def resume(cls, path: PathLike, *, progress: bool = False, **changes: Any) -> "Trainer":
@@ -140,7 +161,7 @@ class Trainer:
         """
         refuse_within_a_named_file()
         names = "algorithm", "env", "network", "dataset", "steps", "device", "workers", "ray"
-        if unknown := sorted(changes.keys() - names):
+        if unknown := sorted(changes.keys() - {*names, *ENV_SETTINGS}):
             raise TypeError(f"resume cannot change {unknown[0]}. Edit the run's config.toml.")
         arguments: dict[str, Any] = dict.fromkeys(names) | changes
         trainer = cls.__new__(cls)
@@ -217,10 +238,11 @@ class Trainer:
         with self:
             yield from self._turns(every_rollout=True)
 
-    def _finish(self) -> Run:
-        """With no one to report to, the off-policy loop can stay in machine code."""
+    def _finish(self, goes_on: Callable[[Progress], bool] = lambda _: True) -> Run:
+        """Asked only after evaluations, the off-policy loop can stay in machine code."""
         self._hands_back_control = False
         with self:
-            for _ in self._turns(every_rollout=False):
-                pass
+            for progress in self._turns(every_rollout=False):
+                if not goes_on(progress):
+                    break
         return self.run

@@ -1,0 +1,31 @@
+"""Holds each action for several of an environment's steps."""
+
+from typing import Any
+
+from keelrl.envs._adapter import Adapter
+from keelrl.envs._tensors import copied
+
+
+class ActionRepeat(Adapter):
+    """A step gives the sum of its rewards, and the rest of its last. An ending cuts it short."""
+
+    def __init__(self, env: Any, times: int) -> None:
+        super().__init__(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self._times = times
+
+    def reset(self, **arguments: Any) -> Any:
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        total: Any = 0.0
+        for _ in range(self._times):
+            result = self.env.step(copied(action))  # the environment may scale it in place
+            try:
+                obs, reward, terminated, truncated, info = result
+                total = total + reward
+            except (TypeError, ValueError):
+                return result  # for the batch to refuse, in its own words
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info

@@ -1,0 +1,85 @@
+"""The settings that say what a run's environments are, as text for config.toml and as sources.
+
+An object that no text can stand for is stored as a placeholder, `<Name>`, and must be given again.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from keelrl.envs import EnvSource, read_arguments, read_wrappers, write_value, write_wrapper
+
+ENV_SETTINGS = "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"
+_PLACEHOLDER = re.compile(r"(\w+=)?<[^<>]*>")
+_FLAGS = {"wrappers": "--wrapper file.py:Name", "eval_env": "--eval-env file.py:name"}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a run trains, and where it is evaluated if that is elsewhere."""
+
+    training: EnvSource
+    evaluation: EnvSource | None
+
+
+def as_stored(name: str, value: Any) -> Any:
+    """One of `ENV_SETTINGS`, as config.toml holds it."""
+    if value is None:
+        return None if name == "eval_env" else ()
+    if _placeholders(value):
+        return value
+    if name == "eval_env":
+        return EnvSource.of(value).name or _placeholder(value)
+    if name == "wrappers":
+        return tuple(write_wrapper(each) or _placeholder(each) for each in read_wrappers(value))
+    arguments = read_arguments(value, name).items()
+    return tuple(f"{key}={write_value(each) or _placeholder(each)}" for key, each in arguments)
+
+
+def sources_for(env: EnvSource, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Sources:
+    """From a run's settings, and from the values that were `given` for any of `ENV_SETTINGS`."""
+    kwargs, wrappers, other, other_kwargs = (usable(name, stored, given) for name in ENV_SETTINGS)
+    repeat = stored.get("action_repeat", 1)
+    training = env.customized(kwargs, wrappers).adapted(action_repeat=repeat)
+    if other is None and not other_kwargs:
+        return Sources(training, None)
+    if other is None:
+        evaluation = env.customized(kwargs | other_kwargs, wrappers)
+    else:
+        evaluation = EnvSource.of(other)
+        if evaluation.is_same_instance(env):
+            raise ValueError(
+                "eval_env is the very environment that is trained in, so evaluations would end "
+                "its episodes. Make a second one, or give an id or a factory."
+            )
+        evaluation = evaluation.customized(other_kwargs, wrappers if evaluation.name else ())
+    return Sources(training, evaluation)
+
+
+def usable(name: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    """A setting's value. Arguments come from their text, so that a resume passes the same."""
+    value, original = stored.get(name), given.get(name)
+    is_arguments = name.endswith("kwargs")
+    if original is not None and not _placeholders(original):
+        value = as_stored(name, original)
+        value = value if is_arguments and not _placeholders(value) else original
+    elif missing := _placeholders(value):
+        flag = f", or with {_FLAGS[name]}" if name in _FLAGS else ""
+        raise ValueError(
+            f"The run was given {name} with {missing[0]}, an object that a file cannot hold. "
+            f"Give it again as {name}={flag}."
+        )
+    if is_arguments:
+        return read_arguments(value or (), name)
+    return value or () if name == "wrappers" else value
+
+
+def _placeholder(value: Any) -> str:
+    name = getattr(value, "__name__", type(value).__name__)
+    return f"<{str(name).strip('<>')}>"
+
+
+def _placeholders(value: Any) -> list[str]:
+    entries = value if isinstance(value, (list, tuple)) else [value]
+    return [each for each in entries if isinstance(each, str) and _PLACEHOLDER.fullmatch(each)]
