@@ -1,7 +1,5 @@
 """The command line. Each command is a module with `run(argv) -> int`, imported on use."""
 
-import atexit
-import gc
 import io
 import os
 import sys
@@ -10,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from keelrl import __version__
-from keelrl._support import unknown_name
+from keelrl._support import collect_garbage_less, unknown_name
 from keelrl.cli._failures import explain
 
 __all__ = ["main"]
@@ -19,6 +17,8 @@ _COMMANDS = {
     "train": "train an agent: keelrl train ppo CartPole-v1",
     "resume": "finish or extend a saved run",
     "eval": "score a saved run",
+    "sweep": "search for the best settings",
+    "compare": "compare runs, with intervals",
     "plot": "draw learning curves",
     "export": "write a policy as .pt2, .onnx or TorchScript",
     "data": "inspect or record an offline dataset",
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     _tolerate_narrow_encodings()
     if argv is None:  # the process is ours
-        _collect_garbage_less()
+        collect_garbage_less()
     if not arguments:
         print(_usage(), file=sys.stderr)
         return 2
@@ -68,12 +68,6 @@ def _run(command: str, arguments: list[str]) -> int:
         message, status = explain(error)
         print(f"keelrl {command}: {message}", file=sys.stderr)
     return status
-
-
-def _collect_garbage_less() -> None:
-    """torch and Numba make a million lasting objects, which each collection would go through."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def _reader_has_gone() -> bool:

@@ -3,14 +3,19 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keelrl._support import Tolerant, command_line, score_text
-from keelrl.collector import RECENT_EPISODES
-from keelrl.distributed import launched_rank
-from keelrl.training import Run
+
+if TYPE_CHECKING:
+    from keelrl.training import Run
+
+_IN_JSON = (
+    *("steps", "updates", "episodes", "mean_return", "normalized_score", "train_seconds"),
+    *("captured", "fallback", "eval_return", "best_return", "best_steps", "carried_over"),
+)
 
 
 @contextmanager
@@ -45,13 +50,18 @@ def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result), flush=True)
 
 
-def report_run(run: Run, *, as_json: bool) -> None:
+def run_as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {"path": str(fields["path"]), **{name: fields[name] for name in _IN_JSON}}
+
+
+def report_run(run: "Run", *, as_json: bool) -> None:
+    from keelrl.collector import RECENT_EPISODES
+    from keelrl.distributed import launched_rank
+
     if launched_rank():
         return
     if as_json:
-        names = "steps", "updates", "episodes", "mean_return", "normalized_score", "train_seconds"
-        values = {name: getattr(run, name) for name in (*names, "captured", "fallback")}
-        print_json({"path": str(run.path), **values})
+        print_json(run_as_json({name: getattr(run, name) for name in ("path", *_IN_JSON)}))
         return
     print(f"Trained for {run.steps:,} steps in {run.train_seconds:.1f} s.")
     if run.fallback:
@@ -63,6 +73,13 @@ def report_run(run: Run, *, as_json: bool) -> None:
         recent = min(run.episodes, RECENT_EPISODES)
         basis = "the last evaluation" if is_offline else f"the last {recent} episodes"
         print(f"Final score: {score_text(run.mean_return)}, the mean return of {basis}.")
+    if run.eval_return is not None and not is_offline:
+        print(f"Last evaluation: {score_text(run.eval_return)} (eval_return).")
+    if run.best_return is not None:
+        best = f"{score_text(run.best_return)}, at step {run.best_steps:,}"
+        print(
+            f"Best evaluation: {best}. eval, export and data record take that policy with --best."
+        )
     if run.normalized_score is not None:
         print(f"Normalized score: {run.normalized_score:,.1f}, by the dataset's reference scores.")
     how = "on more episodes" if is_offline else "without exploration"

@@ -1,0 +1,80 @@
+"""The program of a process that takes jobs."""
+
+import gc
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import warnings
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from keelrl._processes import Channel, Failure, become_a_worker
+from keelrl._support import STOP_SIGNALS, collect_garbage_less
+from keelrl.experiments._jobs import Ask, Job
+
+# Not Ctrl-C's, which after a scheduler's SIGTERM would not wait for the checkpoint.
+_STOP: int = getattr(signal, "SIGBREAK" if sys.platform == "win32" else "SIGUSR1")
+
+
+def main(handle: int) -> None:
+    channel = become_a_worker(handle)
+    collect_garbage_less()
+    import_module("keelrl.training")  # while the first job may still be on its way
+    gc.freeze()
+    inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+
+    def ask(question: Any) -> Any:
+        channel.send(("ask", question))
+        return inbox.get()[1]
+
+    warnings.showwarning = lambda message, *_: channel.send(("warn", str(message)))
+    _heed_signals()
+    try:
+        threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+        while (request := inbox.get())[0] == "run":
+            gc.collect()  # the last run's replay buffer may be large
+            channel.send(("done", perform(request[1], ask)))
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and ending.code - 128 in STOP_SIGNALS:
+            channel.send(("stopped", None))
+        raise
+
+
+def perform(job: Job, ask: Ask) -> Any:
+    """Its result, or a `Failure`."""
+    import torch
+
+    from keelrl.envs import unpack
+
+    try:
+        os.chdir(job.folder)
+        torch.set_num_threads(job.threads or torch.get_num_threads())
+        packed, arguments = pickle.loads(job.arguments)
+        module, _, name = job.function.partition(":")
+        options = {"ask": ask} if job.asks else {}
+        return getattr(import_module(module), name)(*arguments or unpack(packed), **options)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _heed_signals() -> None:
+    """A worker starts deaf to them. But this one holds a run, which saves when it gets one."""
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _listen(channel: Channel, inbox: "queue.SimpleQueue[tuple[str, Any]]") -> None:
+    has_stopped = False
+    with suppress(EOFError, OSError):
+        while True:
+            if (message := channel.receive())[0] != "stop":
+                inbox.put(message)
+            elif not has_stopped:
+                has_stopped = True
+                signal.raise_signal(_STOP)
+    inbox.put(("exit", None))
