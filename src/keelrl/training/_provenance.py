@@ -25,7 +25,7 @@ _GIT_SECONDS = 1.0
 
 def record_provenance(directory: RunDirectory) -> None:
     """Add an entry for this start or resume. A run goes on even if that fails."""
-    path = directory.path / "provenance.json"
+    path = directory.provenance
     try:
         record = {"format": FORMAT, "entries": [*_earlier_entries(path), _entry()]}
         write_atomically(path, json.dumps(record, indent=2).encode("utf-8") + b"\n")
