@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from contextlib import closing, contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -213,6 +214,17 @@ def episodes_of_all_actors_are_logged():
     assert (line["episodes"], line["mean_length"], line["info/count"]) == (2, 3, 3)
 
 
+def each_actor_holds_its_own_noise():
+    sys.path.append(str(Path(__file__).parents[1]))
+    plane = gym.spaces.Box(-5, 5, (2,))
+    env = partial(import_module("toys").Guess, plane, lambda _: [1.0, 2.0], plane, lambda *_: 0.0)
+    settings = {"num_envs": 2, "rollout_steps": 4, "gsde": True, "gsde_steps": 2, "out": "run"}
+    with keelrl.Trainer("a2c", env, ray="local", actors=2, **settings) as trainer:
+        actions = trainer.env._actors().collect().raw_action
+    assert (actions[::2] == actions[1::2]).all()
+    assert len({*actions.ravel().tolist()}) == 2 * 2 * 2
+
+
 def off_policy():
     run = keelrl.train("dqn", "CartPole-v1", ray="local", actors=2, steps=40_960, out="run")
     assert (run.steps, run.updates) == (40_960, int((40_960 - 1000) * 0.08))
@@ -252,6 +264,22 @@ def memory_masks_and_agents():
         run = keelrl.train("mappo", f"{games}:Nim", steps=6000, opponent_pool=2, **on_policy)
         assert keelrl.evaluate(run, opponent="random").win_rates["first"] == 1
     assert keelrl.resume(run, steps=6500, ray="off").steps >= 6500
+
+
+def seeds_as_tasks():
+    from keelrl.experiments import resume_seeds, train_seeds
+
+    trouble = Path(__file__).parents[1] / "experiments/trouble.py"
+    task, settings = (f"{trouble}:Trouble", f"{trouble}:Target"), {"steps": 1024, "hidden": [4]}
+    Path("exit-1").touch()
+    with connected("local"):
+        with pytest.raises(WorkerError, match=r"1 of 3 seeds failed.*\nseed 1: Ray lost its task"):
+            train_seeds(*task, range(3), out="all", ray="local", **settings)
+        Path("exit-1").unlink()
+        runs = resume_seeds("all", ray="local")
+    for seed, run in enumerate(runs):
+        alone = keelrl.train(*task, seed=seed, **settings)
+        assert all(map(torch.equal, run.policy.parameters(), alone.policy.parameters()))
 
 
 if __name__ == "__main__":

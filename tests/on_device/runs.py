@@ -24,6 +24,7 @@ RUNS = [
     slow("dqn", Forbidding, MEMORY | {"prioritized": True}),
     slow("dqn", Call, {"frame_stack": 2}),
     slow("td3", Aim, {}),
+    slow("sac", Aim, {"gsde": True, "gsde_steps": 3}),
     slow("tqc", Aim, {}),
     slow("crossq", Aim, {}),
     slow("mappo", Team, MEMORY),

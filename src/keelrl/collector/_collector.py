@@ -15,6 +15,7 @@ from keelrl._support import score_text, whole_number
 from keelrl.collector._acting import ActionSampler, CompiledSteps, action_rng, raw_action_like
 from keelrl.collector._device import EndedEpisodes, ValueWatch
 from keelrl.collector._episodes import Episodes, OpenEpisodes
+from keelrl.collector._held_noise import HeldNoise, matrices_of
 from keelrl.collector._masks import Masks
 from keelrl.collector._source import RolloutSource
 from keelrl.collector._uniform import UniformActions
@@ -83,6 +84,7 @@ class Collector(RolloutSource):
         self._seed = whole_number("seed", seed, at_least=0)
         self._rng = action_rng(derive_seed(self._seed, "actions"), env, policy.device)
         self._action_sampler = ActionSampler(capture)
+        self._noise = HeldNoise.of(policy, env.num_envs)
         self._compiled: CompiledSteps | None = None
         self._device = device = env.device
         placed = partial(tree.map_leaves, partial(to_device, device=device))
@@ -139,6 +141,7 @@ class Collector(RolloutSource):
             "obs": None if env_state is None else list(map(saved, tree.leaves(self._obs))),
             "open_returns": saved(self._open.returns),
             **({} if env_state is None else self._open.state_dict()),
+            **(self._noise.state_dict() if self._noise else {}),
             **({"lives": self._lives.copy()} if self._episodic_life else {}),
             **({"recurrent_state": saved(self._state)} if self._state.shape[1] else {}),
             **({} if self._device is None else {"watch": self._watch.state_dict()}),
@@ -161,6 +164,8 @@ class Collector(RolloutSource):
             self._lives[:] = state.get("lives", 0)
             self._state[:] = like(state.get("recurrent_state", 0), self._state)
             self._compiled, self._is_mid_step = None, False
+            if self._noise:
+                self._noise.load_state_dict(state)
         else:
             self._start_new_episodes()
         if self._device is not None:
@@ -187,6 +192,8 @@ class Collector(RolloutSource):
         if self._guard:
             self._guard.screen_obs(self._obs)
         self._open.clear()
+        if self._noise:
+            self._noise.drop()
         self._lives[:] = self._state[:] = 0
         self._compiled = None
         self._is_mid_step = False
@@ -224,7 +231,7 @@ class Collector(RolloutSource):
             self._start_new_episodes()
         rollout = replace(self._rollout)  # whose fields the caller may rebind
         if not uniform and (compiled := self._compiled_steps()):
-            return rollout, self._run_compiled(compiled.collect)
+            return rollout, self._run_compiled(partial(self._collect_compiled, compiled))
         is_on_host = self._device is None
         if uniform:
             rollout.raw_action[:] = 0
@@ -233,16 +240,19 @@ class Collector(RolloutSource):
             tree.put(rollout.action, ..., drawn)
         episodes = Episodes()
         sampler, explore, t = self._action_sampler, None, 0
+        noise, is_new_row = matrices_of(self._noise), True
         while t < len(rollout.reward):
             tree.put(rollout.obs, t, self._obs)
             state = self._state
             if not uniform:
+                if self._noise and is_new_row:
+                    self._noise.take(1, len(rollout.reward), self._rng)
                 if explore is None and t < 2:  # the first step may have made the recording
-                    explore = sampler.unchecked(self.policy, self._obs, state, self._rng)
+                    explore = sampler.unchecked(self.policy, self._obs, state, noise, self._rng)
                 action, rollout.raw_action[t], state = (
                     explore(self._obs, state)
                     if explore
-                    else sampler.explore(self.policy, self._obs, state, self._rng)
+                    else sampler.explore(self.policy, self._obs, state, noise, self._rng)
                 )
                 tree.put(rollout.action, t, action)
             elif not is_on_host:
@@ -270,7 +280,7 @@ class Collector(RolloutSource):
             tree.put(rollout.next_obs, t, step.final_obs)
             if self._episodic_life:
                 rollout.terminated[t] |= self._lost_a_life(step)
-            if RESTARTED not in step.info or not step.info[RESTARTED].any():
+            if is_new_row := RESTARTED not in step.info or not step.info[RESTARTED].any():
                 t += 1
             elif t:  # part of this row never happened: take it again, and cut the one before
                 rollout.truncated[t - 1] |= ~rollout.terminated[t - 1]
@@ -287,16 +297,27 @@ class Collector(RolloutSource):
         if self._guard and not self._guard.has_started:
             return None
         self.env._require_open()
-        acting = self._action_sampler.recorded(self.policy, self._obs, self._rng)
+        noise = matrices_of(self._noise)
+        acting = self._action_sampler.recorded(self.policy, self._obs, noise, self._rng)
         if acting is None:
             return None
         compiled = self._compiled
         linked = acting, self.env, self._guard
         if compiled is None or (compiled.acting, compiled.env, compiled.guard) != linked:
             compiled = self._compiled = CompiledSteps(
-                self.env, acting, self._rollout, self._open, self._clip_reward, self._guard
+                self.env, acting, noise, self._rollout, self._open, self._clip_reward, self._guard
             )
         return compiled if compiled.block else None
+
+    def _collect_compiled(self, compiled: CompiledSteps) -> None:
+        """Noise that is held is drawn here, between runs of compiled steps."""
+        left = rows = len(self._rollout.reward)
+        while left:
+            steps = min(self._noise.steps_ahead(rows), left) if self._noise else left
+            if self._noise:
+                self._noise.take(steps, rows, self._rng)
+            compiled.collect(steps)
+            left -= steps
 
     def _run_compiled(self, run: Callable[[], None]) -> Episodes:
         """`run` takes whole rollouts of compiled steps. Gives the episodes that they ended."""

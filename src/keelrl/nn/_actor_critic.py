@@ -10,6 +10,7 @@ from keelrl.nn._actions import action_head
 from keelrl.nn._distributions import Distribution
 from keelrl.nn._encoders import Network
 from keelrl.nn._global_state import seeded
+from keelrl.nn._gsde import MLPWithFeatures, StateDependentHead, require_box
 from keelrl.nn._mlp import MLP
 from keelrl.nn._normalizer import Normalizer
 from keelrl.nn._policy import Policy
@@ -39,7 +40,7 @@ class ActorCritic(Policy):
         recurrent_size: The width of that memory.
     """
 
-    _has_critic = True
+    _has_critic = _offers_gsde = True
     _masked_methods = ("distribution", "distribution_and_value")
 
     def __init__(
@@ -66,7 +67,7 @@ class ActorCritic(Policy):
         with seeded(seed):
             actor_inputs, critic_inputs = self.build_encoder(network)
             # A small last layer starts the policy off near uniform, whatever it observes.
-            self.actor = MLP(
+            self.actor = (MLPWithFeatures if self._traits.gsde else MLP)(
                 actor_inputs, hidden, self.head.width, activation=activation, gain=0.01
             )
             self.critic = MLP(
@@ -75,6 +76,9 @@ class ActorCritic(Policy):
                 1,
                 activation=activation,
             )
+        if self._traits.gsde:
+            box, features = require_box(self.action_spec), [actor_inputs, *hidden][-1]
+            self.head = StateDependentHead(box, log_std, features, learns_features=False)
         # Of discounted returns: the critic's values are in the units that it sets.
         self.return_statistics = Normalizer()
         self.eval()

@@ -17,6 +17,8 @@ from torch.nn.functional import cross_entropy
 from keelrl._capture import noise_like
 from keelrl.nn._masks import ruled_out
 
+LOG_STD_RANGE = -20.0, 2.0
+
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -169,6 +171,12 @@ def squashed_sample(
     constant = -0.5 * noise.square() - (_HALF_LOG_TAU + math.log(4))
     log_prob = torch.add(constant - log_std, torch.logaddexp(drawn, -drawn), alpha=2).sum(-1)
     return drawn.tanh(), log_prob
+
+
+def squashed(normal: Normal, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, for what `normal` has drawn in any way."""
+    log_slope = math.log(4) - 2 * torch.logaddexp(drawn, -drawn)
+    return drawn.tanh(), normal.log_prob(drawn) - log_slope.sum(-1)
 
 
 def _require_shape(action: Tensor, shape: torch.Size) -> None:

@@ -65,8 +65,13 @@ class MLP(nn.ModuleList):
         self.activation = activation
 
     def forward(self, values: Tensor) -> Tensor:
+        return self._outputs_and_features(values)[0]
+
+    def _outputs_and_features(self, values: Tensor) -> tuple[Tensor, Tensor]:
         *hidden, last = filter(_has_weights, self)
         for layer in self:
+            if layer is last:
+                features = values
             if layer is last and torch._C._is_any_autocast_enabled():
                 # bfloat16's three digits are too few for an action or a value.
                 with without_autocast(values.device):
@@ -75,7 +80,7 @@ class MLP(nn.ModuleList):
                 values = layer(values)
             if layer in hidden:
                 values = _FUNCTIONS[self.activation](values)
-        return values
+        return values, features
 
     def __repr__(self) -> str:
         return super().__repr__().replace("(", f"(\n  activation={self.activation}", 1)

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from keelrl.nn._central import CriticView, set_apart, split_spec, without
 from keelrl.nn._encoders import Network, make_encoder, named_network
 from keelrl.nn._fit import missing_mask
 from keelrl.nn._global_state import follow_default_dtype
+from keelrl.nn._gsde import holding, noise_shape
 from keelrl.nn._masks import made_legal, obeying_mask
 from keelrl.nn._memory import Recurrent, features_by, raw_obs
 from keelrl.nn._mlp import ACTIVATIONS
@@ -79,6 +81,7 @@ class Policy(NamesYield, ABC):
     _made_by: dict[str, Any] | None = None  # the algorithm, if that is a user's
     _traits = NO_TRAITS
     _has_critic = False  # which then has a memory of its own, and may be central
+    _offers_gsde = False
     _masked_methods: tuple[str, ...] = ()  # which obey the mask, as a subclass's own do
     _critic_view: CriticView | None
     # What keelrl sets. Any other attribute is a subclass's state.
@@ -279,7 +282,10 @@ class Policy(NamesYield, ABC):
         Args:
             path: The file, whose name usually ends in `.safetensors`. It is replaced in one step.
         """
-        write_policy_file(Path(path).expanduser(), policy_state(self))
+        write_policy_file(Path(path).expanduser(), self._file_state())
+
+    def _file_state(self) -> dict[str, Any]:
+        return policy_state(self)
 
     def extra_repr(self) -> str:
         return f"obs_spec={self.obs_spec}, action_spec={self.action_spec}"
@@ -345,6 +351,13 @@ class Policy(NamesYield, ABC):
         encoder = self._modules.get("encoder")
         return encoder.state_size if isinstance(encoder, Recurrent) else 0
 
+    @property
+    def _gsde_shape(self) -> tuple[int, ...] | None:
+        return noise_shape(self)
+
+    def _with_gsde(self, matrices: Tensor | None) -> AbstractContextManager[None]:
+        return nullcontext() if matrices is None else holding(matrices, self)
+
     def _checked(self, obs: Tree) -> Tree:
         own = tree.map_leaves(to_numpy, without(obs, self._traits.critic_keys))
         return checked_obs(own, self.obs_spec, self._leaf_specs)
@@ -364,6 +377,14 @@ class Policy(NamesYield, ABC):
         if traits.recurrent not in (None, *CELLS):
             raise ValueError(unknown_name("recurrent", str(traits.recurrent), CELLS))
         whole_number("recurrent_size", traits.recurrent_size, at_least=1)
+        if traits.gsde and not self._offers_gsde:
+            raise ValueError(
+                f"gsde needs a Gaussian over continuous actions, which a {type(self).__name__} "
+                "does not have. Use an ActorCritic or a SquashedActor, as ppo and sac do, or leave "
+                "gsde out."
+            )
+        if traits.gsde_steps and not traits.gsde:
+            raise ValueError("gsde_steps does nothing without gsde. Set gsde too, or set it to 0.")
         self._traits = replace(traits, masked=traits.masked and self._mask_frames is not None)
         self._critic_view = None
 

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from keelrl._capture import noise_like
 from keelrl.nn._actions import BoxScale
-from keelrl.nn._distributions import squashed_sample
+from keelrl.nn._distributions import LOG_STD_RANGE, squashed, squashed_sample
 from keelrl.nn._encoders import Network
 from keelrl.nn._global_state import seeded
+from keelrl.nn._gsde import MLPWithFeatures, StateDependentHead
 from keelrl.nn._mlp import MLP
 from keelrl.nn._policy import Policy
 from keelrl.specs import Box
 from keelrl.tree import Tree
-
-_LOG_STD_RANGE = -20.0, 2.0
 
 
 class SquashedActor(Policy):
@@ -38,6 +37,8 @@ class SquashedActor(Policy):
         recurrent: "gru" or "lstm", for a memory. Act with `step`.
         recurrent_size: The width of that memory.
     """
+
+    _offers_gsde = True
 
     def __init__(
         self,
@@ -64,14 +65,24 @@ class SquashedActor(Policy):
                 f"bounds, as does any SquashedActor, but the action space is {spec}. Bound it, or "
                 "use dqn for Discrete and ppo for any other kind. On a dataset, use iql or bc."
             )
+        if (gsde := self._traits.gsde) and noise is not None:
+            raise ValueError(
+                "gsde needs a policy that learns its noise, but this one is deterministic, as in "
+                "td3 and td3bc. Use sac, tqc or crossq, or leave gsde out."
+            )
         self._options["noise"] = self.noise = noise
         if norm is not None:  # so that other policies' files stay as they were
             self._options["norm"] = norm
         self.head = head
         with seeded(seed):
             inputs, _ = self.build_encoder(network)
-            outputs = head.width * (2 if noise is None else 1)
-            self.actor = MLP(inputs, hidden, outputs, activation=activation, gain=0.01, norm=norm)
+            outputs = head.width * (2 if noise is None and not gsde else 1)
+            self.actor = (MLPWithFeatures if gsde else MLP)(
+                inputs, hidden, outputs, activation=activation, gain=0.01, norm=norm
+            )
+        if gsde:
+            assert isinstance(spec, Box)
+            self.head = StateDependentHead(spec, 0.0, [inputs, *hidden][-1], learns_features=True)
         self.eval()
 
     def best_raw_action(self, obs: Tree) -> Tensor:
@@ -89,8 +100,12 @@ class SquashedActor(Policy):
         """
         if self.noise is not None:
             raise ValueError("A policy with noise= is deterministic. Use best_raw_action.")
-        mean, log_std = self.actor(self.features_of(obs)[0]).chunk(2, -1)
-        return squashed_sample(mean, log_std.clamp(*_LOG_STD_RANGE), rng)
+        outputs = self.actor(self.features_of(obs)[0])
+        if isinstance(self.head, StateDependentHead):
+            normal = self.head.distribution(outputs)
+            return squashed(normal, normal.sample(rng))
+        mean, log_std = outputs.chunk(2, -1)
+        return squashed_sample(mean, log_std.clamp(*LOG_STD_RANGE), rng)
 
     def forward(self, obs: Tree) -> Tensor:
         return self.head.to_env(self.best_raw_action(obs))

@@ -1,4 +1,4 @@
-"""What a run asks of its policy, whatever the policy's class: masks, memory, a critic's own view.
+"""What a run asks of its policy, whatever the policy's class: masks, memory, noise and more.
 
 They reach `Policy.__init__` through a context, so that a user's subclass gets them although its
 constructor does not pass them on.
@@ -18,6 +18,7 @@ class Traits:
     """
     Attributes:
         fetches_mask: It was asked to be masked, so its environment's mask may lie in `info`.
+        gsde_steps: How long a collector holds the noise of gSDE. 0 leaves that to the collector.
         critic_keys: The entries of the environment's observation that make up `critic_obs_spec`,
             and that the policy's own spec lacks.
     """
@@ -32,7 +33,10 @@ class Traits:
     critic_keys: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"critic_obs_spec": (spec := self.critic_obs_spec) and spec.to_json()}
+        stored = vars(self) | {"critic_obs_spec": (spec := self.critic_obs_spec) and spec.to_json()}
+        if not self.gsde:  # so that earlier releases can read the file
+            del stored["gsde"], stored["gsde_steps"]
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Traits":

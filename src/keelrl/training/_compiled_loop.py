@@ -60,8 +60,11 @@ class CompiledLoop:
         algorithm, collector, config = self._algorithm, self._collector, self._algorithm.config
         if not isinstance(collector, Collector) or not (parts := self._ready_parts(collector)):
             return None
-        size = parts.steps.rollout.reward.size
+        rows, num_envs = parts.steps.rollout.reward.shape
+        size = rows * num_envs
         count = min(-(-(until - collector.steps) // size), self._rollouts_a_call)
+        if noise := collector._noise:  # which Python draws
+            count = min(count, noise.steps_ahead(rows) // rows)
         marks = collector.steps + size * np.arange(min(count, parts.steps.most_rollouts) + 1)
         order = parts.order(np.diff(config._updates_by(marks)))
         starts = np.flatnonzero(order == _COLLECT)
@@ -73,14 +76,15 @@ class CompiledLoop:
 
         progress = marks[: len(starts)] / self._total_steps
         parts.schedule(progress)
+        if noise:
+            noise.take(rows * len(starts), rows, collector._rng)
         started = time.perf_counter()
-        returns = collector._run_compiled(lambda: parts.run(order))
+        ended = collector._run_compiled(lambda: parts.run(order))
         pace = len(starts) / (time.perf_counter() - started + 1e-9)
         self._rollouts_a_call = max(1, min(int(pace * _SECONDS_A_CALL), 8 * self._rollouts_a_call))
 
         updater = algorithm._updater
-        rows, num_envs = parts.steps.rollout.reward.shape
-        collector._count(rows * len(starts), num_envs, returns)
+        collector._count(rows * len(starts), num_envs, ended)
         collector._settle()
         updater.count += len(order) - len(starts)
         algorithm.set_exploration(progress[-1])

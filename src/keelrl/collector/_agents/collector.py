@@ -104,7 +104,10 @@ class AgentCollector(MoveSource):
             "env": env_state,
             **({} if env_state is None else self._open.state_dict()),
             "arrays": list(map(saved, tree.leaves(self._arrays()))),
-            "streams": [stream.state_dict() for stream in self._streams.values()],
+            "streams": [
+                stream.state_dict() | (stream.noise.state_dict() if stream.noise else {})
+                for stream in self._streams.values()
+            ],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -114,6 +117,8 @@ class AgentCollector(MoveSource):
             load_rng_state(self._rng, state)
             for stream, own in zip(self._streams.values(), state["streams"], strict=True):
                 stream.load_state_dict(own)
+                if stream.noise:
+                    stream.noise.load_state_dict(own)
         else:  # the state is a cluster's, or another learner's
             seed = derive_seed(self._seed, f"actions {self.steps}")
             self._rng = action_rng(seed, self.env, self.policy.current.device)
@@ -143,6 +148,8 @@ class AgentCollector(MoveSource):
         self._is_mid_step = False
         for stream in self._streams.values():
             stream.start(self._obs)
+            if stream.noise:
+                stream.noise.drop()
         self._open.clear()
         self._seat(np.arange(self.env.num_envs))
 
@@ -160,6 +167,8 @@ class AgentCollector(MoveSource):
         for _ in range(steps):
             actions: dict[str, Any] = {}
             for stream in self._streams.values():
+                if stream.noise and not uniform:
+                    stream.noise.take(1, steps, self._rng)
                 actions |= stream.act(self._obs, self._learns, uniform, self._rng)
             step = self.env.step(actions)
             self._obs, is_lost = step.obs, step.info.get(RESTARTED)

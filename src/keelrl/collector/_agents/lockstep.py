@@ -11,6 +11,7 @@ from keelrl._arrays import to_device
 from keelrl.collector._acting import ActionSampler
 from keelrl.collector._agents.stream import Moves, Slots, by_slot, critic_view
 from keelrl.collector._device import ValueWatch
+from keelrl.collector._held_noise import matrices_of
 from keelrl.collector._uniform import UniformActions
 from keelrl.envs import Env
 from keelrl.nn import Policy
@@ -49,7 +50,7 @@ class LockstepStream(Slots):
             action, raw_action = self._uniform.draw(obs, rng), self._state[:, :0]
         else:
             action, raw_action, self._state = self._sampler.explore(
-                self._policy, obs, self._state, rng
+                self._policy, obs, self._state, matrices_of(self.noise), rng
             )
         self._open = {"obs": obs, "action": action, "raw_action": raw_action, "context": context}
         return self._by_agent(action)

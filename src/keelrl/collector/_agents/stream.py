@@ -10,6 +10,7 @@ from keelrl import tree
 from keelrl._arrays import namespace
 from keelrl.collector._acting import ActionSampler, raw_action_like
 from keelrl.collector._guard import OutlierGuard
+from keelrl.collector._held_noise import HeldNoise
 from keelrl.collector._masks import Masks
 from keelrl.envs import Env
 from keelrl.nn import Policy
@@ -33,6 +34,7 @@ class Slots:
     def __init__(self, agents: Sequence[str], columns: Any, policy: Policy, num_envs: int) -> None:
         self._agents, self._columns, self._policy = agents, columns, policy
         self._slots = num_envs * len(agents)
+        self.noise = HeldNoise.of(policy, self._slots)
 
     def who(self, slot: int) -> str:
         env, place = divmod(slot, len(self._agents))
@@ -192,7 +194,9 @@ class GroupStream(Slots):
             return
         # Each size of batch is recorded anew, so only a few are used.
         padded = np.resize(rows, min(1 << (count - 1).bit_length(), self._slots))
-        drawn = sampler.explore(policy, tree.take(self._obs, padded), self._state[padded], rng)
+        noise = self.noise.matrices[padded] if self.noise else None
+        obs = tree.take(self._obs, padded)
+        drawn = sampler.explore(policy, obs, self._state[padded], noise, rng)
         outputs = self._open["action"], self._open["raw_action"], self._state
         tree.put(outputs, rows, tree.take(drawn, slice(count)))
 
