@@ -77,6 +77,16 @@ def test_flags_and_a_config_file_say_the_same(tmp_path, capsys):
     assert first.settings == second.settings
 
 
+def test_arguments_add_to_those_of_a_file_and_of_the_run(tmp_path):
+    (tmp_path / "c.toml").write_text("[env_kwargs]\nlength = 4\nending = 'never'", "utf-8")
+    own = {"config": "c.toml", "env_kwargs": {"ending": "terminated"}}
+    run = keelrl.train("ppo", "mine.py:Counter", info_keys=["count"], **own, **TINY)
+    assert run.mean_return == metrics(run.path)[-1]["info/count"] == 4
+    keelrl.resume(run, env_kwargs={"length": 2})
+    stored = StoredRun.read(run.path / "config.toml").settings["env_kwargs"]
+    assert stored == ["length=2", "ending='terminated'"]
+
+
 def test_the_ids_preset_applies_and_a_factory_is_told_that_it_does_not(capsys):
     small = {"steps": 1, "epochs": 1, "num_envs": 1, "capture": "never", "progress": True}
     run = keelrl.train("ppo", "Pendulum-v1", env_kwargs={"g": 3.0}, **small)

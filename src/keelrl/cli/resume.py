@@ -17,7 +17,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--env", metavar="ENV", help="the environment again, if its file has moved")
     parser.add_argument("--dataset", metavar="PATH", help="the dataset again, if it has moved")
     parser.add_argument("--eval-env", metavar="ENV", help="the one for evaluations again")
-    parser.add_env_options(", all of them again")
+    parser.add_env_options(", in place of the run's")
     parser.add_own_code_options()
     parser.add_argument("--device", metavar="NAME", help="another device to carry on with")
     parser.add_argument("--workers", type=number, metavar="N", help="another number of workers")

@@ -7,7 +7,7 @@ from keelrl.envs._tensors import copied
 
 
 class ActionRepeat(Adapter):
-    """A step gives the sum of its rewards, and the rest of its last. An ending cuts it short."""
+    """A step sums its rewards, and has the last value of each `info`. An ending cuts it short."""
 
     def __init__(self, env: Any, times: int) -> None:
         super().__init__(env)
@@ -19,13 +19,15 @@ class ActionRepeat(Adapter):
 
     def step(self, action: Any) -> Any:
         total: Any = 0.0
+        infos: dict[str, Any] = {}
         for _ in range(self._times):
             result = self.env.step(copied(action))  # the environment may scale it in place
             try:
                 obs, reward, terminated, truncated, info = result
                 total = total + reward
+                infos.update(info)
             except (TypeError, ValueError):
                 return result  # for the batch to refuse, in its own words
             if terminated or truncated:
                 break
-        return obs, total, terminated, truncated, info
+        return obs, total, terminated, truncated, infos

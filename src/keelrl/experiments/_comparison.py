@@ -10,6 +10,8 @@ from typing import Any
 
 from keelrl._support import score_text
 
+_LONGEST_PAIRED_LABEL = 30  # characters; beyond it, pairs name their groups by number
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Group:
@@ -78,15 +80,19 @@ class Comparison:
 
     def _tables(self) -> list[list[list[str]]]:
         groups = [["Group", "Runs", "Steps", "IQM", "95% interval", "Mean", "95% interval"]]
+        paired = {label for pair in self.improvements for label in (pair.label, pair.over)}
+        is_numbered = any(len(label) > _LONGEST_PAIRED_LABEL for label in paired)
+        numbers = {each.label: f"#{n}" for n, each in enumerate(self.groups, 1) if is_numbered}
         for each in self.groups:
             steps = " to ".join(f"{n:,}" for n in dict.fromkeys([each.min_steps, each.max_steps]))
             iqm = score_text(each.iqm), _span(each.low, each.high)
             mean = score_text(each.mean), _span(each.mean_low, each.mean_high)
-            groups.append([each.label, str(each.runs), steps, *iqm, *mean])
+            name = f"{numbers[each.label]} {each.label}" if numbers else each.label
+            groups.append([name, str(each.runs), steps, *iqm, *mean])
         pairs = [["A against B", "P(A > B)", "95% interval", "Verdict"]]
         for pair in self.improvements:
             span = "-" if pair.low is None else f"{pair.low:.2f} to {pair.high:.2f}"
-            names = f"{pair.label} against {pair.over}"
+            names = " against ".join(numbers.get(name, name) for name in (pair.label, pair.over))
             pairs.append([names, f"{pair.probability:.2f}", span, pair.verdict])
         return [groups, pairs] if self.improvements else [groups]
 

@@ -20,6 +20,8 @@ from keelrl.training import (
     Trainer,
     resolve_plan,
     sources_of,
+    updated,
+    usable,
 )
 
 FORMAT = 1
@@ -104,6 +106,8 @@ class Recipe:
         """Those of `train`. `holder` is the folder, for errors."""
         arguments = {"env": self.env, "network": self.own_network or None} | self.settings
         arguments |= {"algorithm": self.algorithm} | self.objects
+        for name in self.objects.keys() & {"env_kwargs", "eval_env_kwargs"}:  # which add up
+            arguments[name] = usable(name, updated(self.settings, self.objects), self.objects)
         if self.own_algorithm:
             source = self.own_algorithm if isinstance(self.own_algorithm, str) else None
             given = self.objects.get("algorithm")

@@ -69,6 +69,7 @@ def export_policy(policy: Policy | AgentPolicies, path: str | os.PathLike[str]) 
         "obs_spec": policy.obs_spec.to_json(),
         "action_spec": policy.action_spec.to_json(),
         "frame_stack": policy._preprocessing.frame_stack,
+        "action_repeat": policy._preprocessing.action_repeat,
         "obs_statistics": (statistics := _wrapper_statistics(policy)),
         "sha256": hashlib.sha256(data).hexdigest(),
         "keelrl": __version__,

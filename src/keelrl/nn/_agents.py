@@ -54,11 +54,14 @@ class AgentPolicies(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write all the policies to one file that `keelrl.load_policy` opens."""
+        write_policy_file(Path(path).expanduser(), self._file_state())
+
+    def _file_state(self) -> dict[str, Any]:
         groups = [
             {"name": name, "agents": list(agents), "policy": policy_state(policy)}
             for (name, agents), policy in zip(self.groups.items(), self.policies, strict=True)
         ]
-        write_policy_file(Path(path).expanduser(), {"kind": "agents", "groups": groups})
+        return {"kind": "agents", "groups": groups}
 
     def extra_repr(self) -> str:
         return f"groups={self.groups}"

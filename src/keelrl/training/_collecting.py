@@ -178,7 +178,11 @@ def _here(plan: Plan, source: EnvSource, env: Env, learners: Learners) -> Enviro
 
 def _collector_options(plan: Plan, env: Env) -> dict[str, Any]:
     run, config = plan.run, plan.config
-    options = {"clip_reward": run.clip_reward, "capture": config.capture}
+    options = {
+        "clip_reward": run.clip_reward,
+        "capture": config.capture,
+        "info_keys": run.info_keys,
+    }
     if env.agents is None:
         for_several = {
             "central_critic, which mappo has,": capability(config, "central_critic"),

@@ -11,6 +11,7 @@ from typing import Any
 from keelrl.envs import EnvSource, read_arguments, read_wrappers, write_value, write_wrapper
 
 ENV_SETTINGS = "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"
+_ARGUMENTS = {"env_kwargs", "eval_env_kwargs"}
 _PLACEHOLDER = re.compile(r"(\w+=)?<[^<>]*>")
 _FLAGS = {"wrappers": "--wrapper file.py:Name", "eval_env": "--eval-env file.py:name"}
 
@@ -21,6 +22,15 @@ class Sources:
 
     training: EnvSource
     evaluation: EnvSource | None
+
+
+def updated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `ENV_SETTINGS` that are `given`, as stored. Arguments join the earlier ones."""
+    changes = {name: as_stored(name, given[name]) for name in ENV_SETTINGS if name in given}
+    for name in changes.keys() & _ARGUMENTS:
+        entries = (*as_stored(name, stored.get(name)), *changes[name])
+        changes[name] = tuple({_key(entry): entry for entry in entries}.values())
+    return changes
 
 
 def as_stored(name: str, value: Any) -> Any:
@@ -60,19 +70,30 @@ def sources_for(env: EnvSource, stored: Mapping[str, Any], given: Mapping[str, A
 def usable(name: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
     """A setting's value. Arguments come from their text, so that a resume passes the same."""
     value, original = stored.get(name), given.get(name)
-    is_arguments = name.endswith("kwargs")
-    if original is not None and not _placeholders(original):
-        value = as_stored(name, original)
-        value = value if is_arguments and not _placeholders(value) else original
-    elif missing := _placeholders(value):
+    if _placeholders(original):
+        original = None
+    if name not in _ARGUMENTS:
+        if original is None:
+            _refuse_placeholders(name, value)
+        return value if original is None else original
+    objects = read_arguments(original or (), name)
+    again = {_key(entry) for entry in _placeholders(value)} & objects.keys()
+    entries = [entry for entry in value or () if _key(entry) not in again]
+    _refuse_placeholders(name, entries)
+    return read_arguments(entries, name) | {key: objects[key] for key in again}
+
+
+def _refuse_placeholders(name: str, value: Any) -> None:
+    if missing := _placeholders(value):
         flag = f", or with {_FLAGS[name]}" if name in _FLAGS else ""
         raise ValueError(
             f"The run was given {name} with {missing[0]}, an object that a file cannot hold. "
             f"Give it again as {name}={flag}."
         )
-    if is_arguments:
-        return read_arguments(value or (), name)
-    return value or () if name == "wrappers" else value
+
+
+def _key(entry: str) -> str:
+    return entry.partition("=")[0]
 
 
 def _placeholder(value: Any) -> str:

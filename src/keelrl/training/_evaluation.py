@@ -11,12 +11,12 @@ import torch
 
 from keelrl._random import derive_seed
 from keelrl._support import is_file_source, score_text
-from keelrl.envs import EnvSource, read_arguments
+from keelrl.envs import EnvSource
 from keelrl.nn import Network, Policy, using_threads
 from keelrl.records import Array
 from keelrl.training._config_file import StoredRun
 from keelrl.training._directory import RunDirectory
-from keelrl.training._env_settings import usable
+from keelrl.training._env_settings import updated, usable
 from keelrl.training._episodes import Episodes, PlayedEpisode
 from keelrl.training._players import RANDOM, Player
 from keelrl.training._policy_file import load_policy
@@ -155,10 +155,9 @@ def env_for(policy: Any, env: Any, kwargs: Any, wrappers: Any) -> EnvSource:
     stored = run.env_settings() if run else {}
     if run and not _is_the_runs_own(source, run):
         stored = {"wrappers": stored.get("wrappers")} if source.name else {}
-    given = read_arguments({} if kwargs is None else kwargs, "env_kwargs")
-    kept = [each for each in stored.get("env_kwargs") or () if each.partition("=")[0] not in given]
-    kwargs = usable("env_kwargs", {"env_kwargs": kept}, {}) | given
-    return source.customized(kwargs, usable("wrappers", stored, {"wrappers": wrappers}))
+    given = {"env_kwargs": kwargs, "wrappers": wrappers}
+    stored |= updated(stored, {"env_kwargs": kwargs})
+    return source.customized(*(usable(name, stored, given) for name in given))
 
 
 def _run_of(policy: Any, *, is_needed: bool) -> StoredRun | None:

@@ -24,7 +24,7 @@ from keelrl.training._assembly import assembled
 from keelrl.training._config_file import StoredRun, read_settings, write_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._edits import check_edits
-from keelrl.training._env_settings import ENV_SETTINGS, Sources, as_stored, sources_for
+from keelrl.training._env_settings import ENV_SETTINGS, Sources, sources_for, updated
 from keelrl.training._plan import Plan, checked_settings, make_plan, run_settings_in
 from keelrl.training._players import RANDOM
 from keelrl.training._policy_file import network_again, saved_options, saved_specs
@@ -71,10 +71,10 @@ def resolve_plan(
     given = {name: _as_text(value) for name, value in settings.items()}
     if "agent_groups" in given:
         given["agent_groups"] = as_entries(given["agent_groups"])
-    chosen = checked_settings(algorithm, given | _env_settings_in(settings, algorithm))
-    if config is not None:
-        in_file = read_settings(Path(config).expanduser(), algorithm)
-        chosen = in_file | _env_settings_in(in_file, algorithm) | chosen
+    chosen = {} if config is None else read_settings(Path(config).expanduser(), algorithm)
+    chosen |= updated({}, run_settings_in(chosen, algorithm))
+    given |= updated(chosen, run_settings_in(settings, algorithm))
+    chosen |= checked_settings(algorithm, given)
     if start := run_settings_in(chosen, algorithm).get("init_from"):
         start = Path(start).expanduser().absolute()
         chosen = settings_from(start, algorithm) | chosen | {"init_from": str(start)}
@@ -121,8 +121,8 @@ def stored_run(
         if learners.gather(bool(checkpoint))[0] and learners.rank:  # damaged ones are set aside now
             checkpoint = directory.load_checkpoint()
         given = {name: _as_text(value) for name, value in settings.items() if value is not None}
-        of_envs = _env_settings_in(given, stored.algorithm)
-        changes = checked_settings(stored.algorithm, given | of_envs)
+        given |= updated(vars(stored.run), run_settings_in(given, stored.algorithm))
+        changes = checked_settings(stored.algorithm, given)
         if moved := _moved_dataset(stored, dataset, directory, resumes=bool(checkpoint)):
             changes["dataset"] = moved
         plan = replace(
@@ -177,11 +177,6 @@ def _earlier_settings(plan: Plan, directory: RunDirectory) -> dict[str, Any]:
     settings = {} if isinstance(plan.config, BatchConfig) else {"frame_stack": 1}
     options = saved_options(directory.policy) if plan.algorithm.is_built_in else {}
     return settings | {name: options[name] for name in options.keys() & {"activation"}}
-
-
-def _env_settings_in(settings: Mapping[str, Any], algorithm: AlgorithmSource) -> dict[str, Any]:
-    ours = run_settings_in(settings, algorithm)
-    return {name: as_stored(name, ours[name]) for name in ENV_SETTINGS if name in ours}
 
 
 def _name_of(network: Network | None) -> str | bool:

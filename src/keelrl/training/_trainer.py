@@ -96,7 +96,7 @@ def resume(
         dataset: The run's dataset again, if it has moved.
         progress: Show a progress bar.
         algorithm: Your own algorithm again, if no file names it or its file has moved.
-        env_kwargs: All of them again, if one was an object that a file cannot hold, or others.
+        env_kwargs: Those that are objects which a file cannot hold, or changes to the others.
         wrappers: All of them again, if no file names one or its file has moved, or others.
         eval_env: That environment again, if it was given as an object or its file has moved.
         eval_env_kwargs: As `env_kwargs`.

@@ -48,7 +48,7 @@ class AlgorithmConfig(Settings):
     )
     gsde: bool = setting(False, "explore with smooth, state-dependent noise (gSDE)")
     gsde_steps: int = setting(
-        0, "steps between draws of that noise; 0 draws for each rollout or episode", at_least=0
+        0, "steps between its draws; 0 draws for each rollout, or off-policy every 32", at_least=0
     )
     critic_keys: tuple[str, ...] | None = setting(
         None, "entries of the observation for the critic alone; by default, Isaac Lab's critic"

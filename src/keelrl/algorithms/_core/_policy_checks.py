@@ -67,6 +67,9 @@ def check_policy(algorithm: Algorithm) -> None:
         require_fit(policy, algorithm.obs_spec, algorithm.action_spec)
     except ValueError as error:
         raise ValueError(located(algorithm.build, str(error))) from None
+    if asked_traits.get().gsde and not policy._traits.gsde:
+        problem = "gsde is set, but self.policy was made without it, as one from a file is."
+        raise ValueError(located(algorithm.build, f"{problem} Use init_from, or leave gsde out."))
     parts = algorithm._updater.parts
     held = {id(w) for optimizer in parts.optimizers.values() for w in weights_in(optimizer)}
     reachable = {id(w) for module in parts.modules.values() for w in module.parameters()}
