@@ -10,6 +10,7 @@ theme:
 nav:
   - Contents: index.md
   - tutorial.md
+  - experiments.md
   - Guides:
       - custom-environment.md
       - custom-network.md
@@ -22,8 +23,12 @@ nav:
       - goals.md
       - curricula.md
       - hyperparameters.md
+      - exploration.md
       - outliers.md
       - training.md
+      - tracking.md
+      - seeds-and-sweeps.md
+      - comparing.md
       - fine-tuning.md
       - offline.md
       - simulators.md
@@ -34,6 +39,7 @@ nav:
       - libtorch.md
       - doctor.md
       - migrating.md
+      - stable-baselines3.md
   - Reference:
       - algorithms.md
       - environments.md
@@ -46,6 +52,7 @@ nav:
   - API:
       - Main functions: api/keelrl.md
       - Training: api/training.md
+      - Experiments: api/experiments.md
       - Algorithms: api/algorithms.md
       - Networks: api/nn.md
       - Environments and specs: api/envs.md

@@ -18,18 +18,18 @@ def code_blocks(page, language="python"):
 def follow(page, *, commands):
     """Run a page's Python in order, in the current folder, and perhaps its `keelrl` commands.
 
-    A block whose first line is `# name.py` is saved as that file.
+    A block whose first line is `# name.py` or `# name.toml` is saved as that file.
     """
     names = {"__name__": "manual"}
-    for block in re.finditer(r"(?ms)^```(python|sh)\n(.*?)^```", text := text_of(page)):
+    for block in re.finditer(r"(?ms)^```(python|sh|toml)\n(.*?)^```", text := text_of(page)):
         language, code = block.groups()
         if language == "sh":
             for line in code.splitlines() if commands else ():
                 if line.startswith("keelrl "):
                     _run_command(line)
-        elif file := re.match(r"# (\w+\.py)\n", code):
+        elif file := re.match(r"# (\w+\.(?:py|toml))\n", code):
             Path(file[1]).write_text(code, encoding="utf-8")
-        else:
+        elif language == "python":
             above = "\n" * text.count("\n", 0, block.start(2))  # so that tracebacks give its line
             exec(compile(above + code, ROOT / page, "exec"), names)
 

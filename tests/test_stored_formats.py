@@ -137,3 +137,17 @@ def test_a_stored_buffer_holds_what_was_added(either_kernels):
     assert batch.reward[rows].tolist() == [1.5, 1.5, 1.5, 1]
     assert batch.discount[rows].tolist() == [0.25, 0.25, 0, 0]
     assert batch.weight[rows] == pytest.approx([1, 1 / 2, 1 / 3, 1 / 4], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_stored_seeds_and_a_stored_sweep_go_on(tmp_path):
+    pytest.importorskip("optuna")
+    from keelrl.experiments import resume_seeds, resume_sweep
+
+    shutil.copytree(FORMAT_1.with_name("format-1-experiments"), tmp_path, dirs_exist_ok=True)
+    runs = resume_seeds(tmp_path / "seeds", steps=96, jobs=1)
+    assert [(run.steps, run.best_return, run.best_steps) for run in runs] == [(96, 4, 32)] * 2
+    assert keelrl.evaluate(runs[0], best=True, episodes=1).mean_return == 4
+
+    found = resume_sweep(tmp_path / "sweep", {}, jobs=1, progress=False)
+    assert [(trial.outcome, trial.score) for trial in found.trials] == [("finished", 5)] * 2
