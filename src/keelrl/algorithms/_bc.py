@@ -16,6 +16,7 @@ class BCConfig(OfflineConfig):
     gamma: float = fixed(0.99)
     critic_hidden: tuple[int, ...] | None = fixed(None)
     critic_warmup: int = fixed(0)
+    max_actor_learning_rate: float = fixed(0.0)
     n_step: int = fixed(1)
 
 

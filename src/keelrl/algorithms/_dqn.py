@@ -18,6 +18,7 @@ class DQNConfig(OffPolicyConfig):
     max_grad_norm: float = 10.0
     critic_hidden: tuple[int, ...] | None = fixed(None)
     critic_warmup: int = fixed(0)
+    max_actor_learning_rate: float = fixed(0.0)
     batch_size: int = 64
     updates_per_step: float = 0.25
     double: bool = setting(True, "let the online network choose the action to bootstrap from")

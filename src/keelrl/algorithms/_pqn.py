@@ -19,6 +19,7 @@ class PQNConfig(OnPolicyConfig):
     hidden: tuple[int, ...] = (128, 128)
     critic_hidden: tuple[int, ...] | None = fixed(None)
     critic_warmup: int = fixed(0)
+    max_actor_learning_rate: float = fixed(0.0)
     activation: str = "relu"
     entropy_coef: float = fixed(0.0)
     entropy_coef_schedule: Schedule = fixed(None)  # noqa: RUF009

@@ -40,6 +40,7 @@ def holding(ids: frozenset[int]) -> Iterator[None]:
 class Optimizer(ABC):
     _MOMENTS: ClassVar[tuple[str, ...]]
     _rate_factor: Tensor | None = None  # by which a captured step itself changes the rate
+    _shares: Tensor | None = None  # of the rate, for each entry of each parameter
 
     def __init__(
         self, parameters: Iterable[Tensor], learning_rate: float = 1e-3, max_grad_norm: float = 0.0
@@ -118,6 +119,8 @@ class Optimizer(ABC):
             change = self._change(gradient)
             if self._rate_factor is not None:
                 change = change * self._rate_factor
+            if self._shares is not None:
+                change = change * self._shares
             pairs = zip(self._parameters, torch.split(change, self._sizes), strict=True)
             held = _held.get()
             if moving := [(p, part) for p, part in pairs if p.requires_grad and id(p) not in held]:
@@ -149,7 +152,14 @@ class Optimizer(ABC):
         square = self._moments["square"].mul_(decay).addcmul_(gradient, gradient, value=1 - decay)
         return square.clamp_(min=_NEGLIGIBLE).sqrt()
 
+    def _slow_down(self, ids: frozenset[int], share: float) -> None:
+        """Give the parameters with these ids only this share of the learning rate."""
+        shares = [share if id(parameter) in ids else 1.0 for parameter in self._parameters]
+        flat = torch.tensor(shares, dtype=self._dtype).repeat_interleave(torch.tensor(self._sizes))
+        self._shares = flat.to(self._steps.device) if min(shares) < 1 else None
+
     def _move_to(self, device: torch.device) -> None:
+        self._shares = None if self._shares is None else self._shares.to(device)
         self._rate, self._steps = self._rate.to(device), self._steps.to(device)
         self._moments = {name: moment.to(device) for name, moment in self._moments.items()}
 

@@ -12,7 +12,7 @@ FIXED_WHILE_RUNNING = {
     *("optimizer", "max_grad_norm", "rollout_steps", "capture", "action_noise"),
     *("buffer_size", "n_step", "frame_stack", "mmap_dir", "prioritized", "priority_alpha"),
     *("hindsight", "hindsight_share", "masked", "recurrent", "recurrent_size", "central_critic"),
-    *("critic_keys", "adaptive_kl", "gsde", "gsde_steps"),
+    *("critic_keys", "adaptive_kl", "gsde", "gsde_steps", "max_actor_learning_rate"),
 }
 # These can change what the saved numbers mean and leave their shapes, so loading would not notice.
 _FIXED_FOR_GOOD = "activation", "frame_stack"

@@ -22,6 +22,9 @@ class AlgorithmConfig(Settings):
     critic_warmup: int = setting(
         0, "the run's first steps, in which only the critics learn; for fine-tuning", at_least=0
     )
+    max_actor_learning_rate: float = setting(
+        0.0, "a limit on learning_rate for the actor alone; 0 is none; for fine-tuning", at_least=0
+    )
     max_grad_norm: float = setting(0.5, "clip the gradient to this norm; 0 never clips", at_least=0)
     gamma: float = setting(0.99, "the discount factor", at_least=0, at_most=1)
     normalize_obs: bool = setting(True, "standardize observations that are not images or discrete")

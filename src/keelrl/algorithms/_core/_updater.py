@@ -47,7 +47,7 @@ from keelrl.algorithms._core._results import (
 from keelrl.algorithms._core._samples import Minibatches
 from keelrl.algorithms._core._schedules import Schedules
 from keelrl.algorithms._core._state import State
-from keelrl.algorithms._core._warmup import Held
+from keelrl.algorithms._core._warmup import Held, limit_actors_rate
 from keelrl.nn import (
     Policy,
     active_learners,
@@ -187,6 +187,8 @@ class Updater:
         self._critic_warmup = delegated(self.algorithm, "critic_warmup") or 0
         if self._critic_warmup:  # now, so that it is refused before the run begins
             self.held = Held.of(self.algorithm, self.parts)
+        if limit := delegated(self.algorithm, "max_actor_learning_rate"):
+            limit_actors_rate(self.algorithm, self.parts, limit)
         target_kl = delegated(self.algorithm, "target_kl")
         if target_kl and self.step_name == "learn":
             problem = "target_kl stops the epochs of fit, but this class has no learn_minibatch."

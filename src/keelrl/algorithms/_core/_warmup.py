@@ -4,6 +4,7 @@ The actor's gradients go into its optimizer's moments as ever, and only its step
 Adam's bias correction stays right, and knows the gradients' size when the actor starts.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +56,18 @@ class Held:
             yield
         for tensor, earlier in zip(self.others, before, strict=True):
             tensor.detach().copy_(earlier)
+
+
+def limit_actors_rate(algorithm: Any, parts: Parts, limit: float) -> None:
+    """An actor that learns more slowly than its critics cannot run off with their errors."""
+    policy, share = algorithm.policy, min(limit / algorithm.config.learning_rate, 1)
+    acting = frozenset(map(id, policy.parameters())) - _critics_weights(policy, parts)
+    for path, optimizer in parts.optimizers.items():
+        if isinstance(optimizer, Optimizer):
+            optimizer._slow_down(acting, share)
+        elif share < 1 and any(id(weight) in acting for weight in weights_in(optimizer)):
+            problem = f"max_actor_learning_rate does not reach self.{path}, which is torch's."
+            warnings.warn(f"{problem} Make it with make_optimizer.", RuntimeWarning, stacklevel=2)
 
 
 def _critics_weights(policy: Policy, parts: Parts) -> set[int]:
