@@ -75,6 +75,9 @@ def assert_acts_as(policy, model, obs, seen=None):
     np.testing.assert_allclose(policy.act(obs), expected, atol=1e-5, rtol=0)
 
 
+SQUASHED = {"use_sde": True, "squash_output": True}
+WIDE = {"features_extractor_kwargs": {"features_dim": 600}}
+FLOATS = spaces.Box(0, 2, (1, 36, 36))
 CASES = {
     "ppo": ("PPO", "MlpPolicy", VECTOR, THREE, {}),
     "ppo clips": ("PPO", "MlpPolicy", VECTOR, LOPSIDED, {"net_arch": {"pi": [7], "vf": [3, 4]}}),
@@ -83,7 +86,7 @@ CASES = {
     "binary": ("PPO", "MlpPolicy", spaces.MultiDiscrete([3, 5]), spaces.MultiBinary(3), {}),
     "matrices": ("PPO", "MlpPolicy", spaces.Box(-1, 1, (2, 3)), spaces.Box(-1, 2, (2, 2)), {}),
     "ppo gsde": ("PPO", "MlpPolicy", VECTOR, LOPSIDED, {"use_sde": True}),
-    "ppo squashed": ("PPO", "MlpPolicy", VECTOR, LOPSIDED, {"use_sde": True, "squash_output": True}),
+    "ppo squashed": ("PPO", "MlpPolicy", VECTOR, LOPSIDED, SQUASHED),
     "gelu": ("PPO", "MlpPolicy", spaces.Discrete(9), LOPSIDED, {"activation_fn": nn.GELU}),
     "leaky": ("A2C", "MultiInputPolicy", PARTS, THREE, {"activation_fn": nn.LeakyReLU}),
     "dqn": ("DQN", "MlpPolicy", VECTOR, spaces.Discrete(9), {}),
@@ -97,8 +100,8 @@ CASES = {
     "dqn cnn": ("DQN", "CnnPolicy", LAST, spaces.Discrete(30), {}),
     "two cnns": ("A2C", "CnnPolicy", LAST, LOPSIDED, {"share_features_extractor": False}),
     "shared cnn": ("SAC", "CnnPolicy", FIRST, LOPSIDED, {"share_features_extractor": True}),
-    "wide cnn": ("PPO", "CnnPolicy", LAST, LOPSIDED, {"features_extractor_kwargs": {"features_dim": 600}}),
-    "floats": ("PPO", "CnnPolicy", spaces.Box(0, 2, (1, 36, 36)), LOPSIDED, {"normalize_images": False}),
+    "wide cnn": ("PPO", "CnnPolicy", LAST, LOPSIDED, WIDE),
+    "floats": ("PPO", "CnnPolicy", FLOATS, LOPSIDED, {"normalize_images": False}),
     "flat image": ("PPO", "MlpPolicy", LAST, LOPSIDED, {}),
     "tiny image": ("PPO", "MlpPolicy", spaces.Box(0, 255, (5, 4, 3), np.uint8), LOPSIDED, {}),
     "image in a dict": ("SAC", "MultiInputPolicy", WITH_IMAGE, LOPSIDED, {}),

@@ -29,7 +29,9 @@ _KNOWN = (
     *("encoder.", "obs_normalizers.", "actor.", "action_values.", "state_value.", "head."),
     *("critic.", "return_statistics.", "_critic_view."),
 )
-_LOG_STD_OF_SAC = -3.0, 0.0  # the range in which it starts, from a policy of another kind
+# For SAC's actor from another kind. With less noise, its critics cannot tell what an action does.
+_LOG_STD_OF_SAC = -0.5
+_LEAST_COUNT = 10**6  # of its normalizers, which that noise would otherwise shift under it
 
 
 def carry_actor(source: Policy, target: Policy, notes: Notes, *, keeps_noise: bool) -> bool:
@@ -119,7 +121,7 @@ def _carry_mlp(source: Any, target: Any, notes: Notes) -> bool:
     if not fitting == len(old) - 1 == len(new) - 1:
         options = {name: source._options[name] for name in ("hidden", "activation")}
         cause = "it has hidden={hidden} and activation={activation!r}".format(**options)
-        remedy = "Leave those settings out"
+        remedy = "Give the new run the same"
     elif _layout(source) != _layout(target) or not _carry_output(source, target):
         cause, remedy = f"its actions are {source.action_spec}", "Give it the same actions"
     else:
@@ -160,10 +162,13 @@ def _carry_noise(source: Any, target: Any, notes: Notes, keeps_noise: bool) -> N
     elif new and old:
         notes.note("log_std", copied(old, new))
     elif is_sac[1] and not is_sac[0] and not target._traits.gsde and isinstance(last, nn.Linear):
-        noise = torch.tensor(max(getattr(source, "noise", 0.0), 1e-9)).log()
         last.weight.detach()[width:] = 0
-        last.bias.detach()[width:] = old.get("log_std", noise).clamp(*_LOG_STD_OF_SAC)
-        notes.note("the size of the exploration noise", True)
+        last.bias.detach()[width:] = _LOG_STD_OF_SAC
+        notes.note("the exploration noise", False, "the critics need more")
+        for normalizer in target.obs_normalizers.values():
+            normalizer.count.clamp_(min=_LEAST_COUNT)
+        if target.obs_normalizers:
+            notes.remarks.append("The normalizer counts as a million samples, to hold it steady.")
     elif new or (is_sac[0] and not is_sac[1]):
         notes.note("the exploration noise", False, "it is of another kind")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keelrl import tree
-from keelrl.nn import Policy, to_array
+from keelrl.nn import Policy, seeded, to_array
 from keelrl.specs import Box
 from keelrl.tree import Tree
 
@@ -31,6 +31,7 @@ def likely_obs(policy: Policy, rows: int, rng: np.random.Generator) -> Tree:
 
 
 @torch.no_grad()
+@seeded(0)  # for a user's network that draws noise
 def likely_features(policy: Policy, like: Policy, rows: int) -> Tensor:
     """Its actor's inputs, on the CPU. Policies that are `like` the same one see the same."""
     rng, state = np.random.default_rng(0), torch.zeros(rows, policy._state_size)
@@ -48,7 +49,9 @@ def act_alike(source: Policy, target: Policy, rows: int = 32) -> bool:
     rng, states = np.random.default_rng(0), [each.initial_state(rows) for each in (source, target)]
     for _ in range(_STEPS if source._state_size else 1):
         obs = likely_obs(source, rows, rng)
-        theirs, states[0] = Policy.step(source, obs, states[0])
-        ours, states[1] = Policy.step(target, obs, states[1])
+        with seeded(0):
+            theirs, states[0] = Policy.step(source, obs, states[0])
+        with seeded(0):
+            ours, states[1] = Policy.step(target, obs, states[1])
     pairs = zip(tree.leaves(theirs), tree.leaves(ours), strict=True)
     return all(np.isclose(a, b, atol=0.01 * np.abs(a + 0.0).max()).mean() >= 0.9 for a, b in pairs)

@@ -35,12 +35,12 @@ def refit(source: Any, target: Any) -> str:
     student = copy.deepcopy(target.actor).cpu()  # so that every device and learner gets the same
     with torch.no_grad():
         wanted = _bounded(source)(source.actor(features)[:, :width])
-        other_outputs = student(features)[:, width:]
+        log_std = student(features)[:, width : len(last.bias)]
 
     def errors(rows: Any) -> Tensor:
         outputs, is_squashed = student(features[rows]), isinstance(target, SquashedActor)
         actions = outputs[:, :width].tanh() if is_squashed else outputs[:, :width]
-        kept = 0.1 * (outputs[:, width:] - other_outputs[rows])  # the log standard deviation
+        kept = 0.1 * (outputs[:, width : len(last.bias)] - log_std[rows])
         return torch.cat([actions - wanted[rows], kept], 1)
 
     with usual_modes(), torch.enable_grad(), ALONE.active():

@@ -11,7 +11,9 @@ from keelrl.training._warm_start.source import Source
 
 # What keeps a good policy from being undone at once. benchmarks/fine_tuning.py measures it.
 _ONLINE = {"warmup_steps": 0, "initial_epsilon": 0.1, "target_kl": 0.02}
-_ON_POLICY_WARMUP, _OFF_POLICY_WARMUP = 8192, 4000
+_ON_POLICY = {"critic_warmup": 8192, "max_actor_learning_rate": 3e-5}
+_OFF_POLICY = {"critic_warmup": 4000, "max_actor_learning_rate": 1e-5}
+_OWN_RATE = 3e-4  # the limit for a policy that stays with the algorithm that trained it
 _COOL = 0.05  # a temperature for a policy that has had none, which 1 would turn into noise
 
 
@@ -43,8 +45,12 @@ def _guards(source: Source, algorithm: AlgorithmSource) -> dict[str, Any]:
     kind = algorithm.kind
     if not issubclass(kind, tuple(ALGORITHMS.values())):  # which may have no critic, or no KL
         return {"warmup_steps": 0}
-    warmup = _ON_POLICY_WARMUP if issubclass(kind, OnPolicyAlgorithm) else _OFF_POLICY_WARMUP
-    guards = _ONLINE | {"critic_warmup": warmup}
+    guards = _ONLINE | (_ON_POLICY if issubclass(kind, OnPolicyAlgorithm) else _OFF_POLICY)
+    if source.algorithm == algorithm.name:
+        guards["max_actor_learning_rate"] = _OWN_RATE
+    if "initial_epsilon" in declared_settings(algorithm):  # where the actor is the critic
+        earlier = source.settings.get("learning_rate")
+        guards["learning_rate"] = min(earlier if isinstance(earlier, float) else 1, _OWN_RATE)
     if "temperature" in declared_settings(algorithm):
         guards["temperature"] = source.temperature() or _COOL
     return guards

@@ -11,15 +11,15 @@ import numpy as np
 from keelrl import _sb3, _storage
 from keelrl._storage import State
 from keelrl.errors import CheckpointError
-from keelrl.nn import AgentPolicies, Network, Policy, layers_of, weights_of
+from keelrl.nn import ACTIVATIONS, AgentPolicies, Network, Policy, layers_of, weights_of
 from keelrl.specs import from_json, mask_frames
 from keelrl.training._algorithm_source import AlgorithmSource
 from keelrl.training._config_file import StoredRun
 from keelrl.training._directory import RunDirectory
 from keelrl.training._policy_file import load_policy
+from keelrl.training._warm_start.weights import within
 
 _SHAPE = "hidden", "critic_hidden", "activation", "normalize_obs", "dueling"
-_SB3_KINDS = {"ppo": "actor_critic", "dqn": "q", "sac": "squashed", "td3": "squashed"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,6 @@ class Trained:
     """
 
     policy: Policy
-    algorithm: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     networks: dict[str, State] = field(default_factory=dict)
     layers: dict[str, list[str]] = field(default_factory=dict)
@@ -44,13 +43,13 @@ class Trained:
 class Source(ABC):
     """
     Attributes:
-        kind: That of its policy's file, such as "squashed".
+        algorithm: The name of the one that trained it, if that can use its critics.
         settings: Those of its run, as far as they are known.
         shape: The settings that build a policy like it.
         log_std: The mean of that of its Gaussian, if it has one.
     """
 
-    kind: str
+    algorithm: str | None
     settings: dict[str, Any]
     shape: dict[str, Any]
     log_std: float | None = None
@@ -90,9 +89,10 @@ class _Saved(Source):
         policies = [each["policy"] for each in state.get("groups", ())] or [state]
         if "weights" not in policies[0]:
             raise CheckpointError(f"{path} holds no policy. For init_from, give its run's folder.")
-        self._policies, self.kind = policies, policies[0]["kind"]
+        self._policies = policies
         is_of_run = self._file.stem in ("policy", "best") and directory.config.is_file()
         self._run = StoredRun.read(directory.config) if is_of_run else None
+        self.algorithm = self._run.algorithm if self._run else None
         self.settings = self._run.settings if self._run else {}
         self.shape = _shape_of(policies, self.settings)
         if (log_std := policies[0]["weights"].get("head.log_std")) is not None:
@@ -141,8 +141,7 @@ class _Saved(Source):
 
     def _with_training(self, policy: Policy, place: int) -> Trained:
         """A checkpoint's critics belong to the policy of their own moment, and to no other."""
-        name = self._run.algorithm if self._run else None
-        found = Trained(policy=policy, algorithm=name, settings=self.settings)
+        found = Trained(policy=policy, settings=self.settings)
         for state in self._algorithms[place : place + 1]:
             then, now = state["networks"].get("policy", {}), weights_of(policy)
             if then.keys() == now.keys() and all(np.array_equal(then[k], now[k]) for k in now):
@@ -162,8 +161,8 @@ class _Saved(Source):
 class _Zip(Source):
     def __init__(self, path: Path) -> None:
         self._model = model = _sb3.read_model(path)
-        self.kind = _SB3_KINDS[model.family]
-        self.settings = {"gamma": model.data.get("gamma"), "normalize_reward": False}
+        self.algorithm = model.family if model.critics else None
+        self.settings = {name: model.data.get(name) for name in ("gamma", "learning_rate")}
         try:
             self.shape = _sb3.shape_settings(model) | {"normalize_obs": False, "dueling": False}
         except _sb3.NoCounterpartError as error:
@@ -218,6 +217,10 @@ def _shape_of(policies: list[State], run: dict[str, Any]) -> dict[str, Any]:
     given = first.get("options") or first.get("settings") or (first["arguments"] or [{}])[-1]
     shape = {name: (run | given)[name] for name in _SHAPE if name in run or name in given}
     shape = {k: v["tuple"] if isinstance(v, dict) else v for k, v in shape.items()}
+    # A user's class has defaults of its own, which show only in what it built.
+    shape.setdefault("normalize_obs", bool(within(first["weights"], "obs_normalizers.")))
+    if activations := [each for each in first.get("layers", ()) if each in ACTIVATIONS]:
+        shape.setdefault("activation", activations[-1])
 
     traits, preprocessing = first.get("traits", {}), first.get("preprocessing", {})
     if traits.get("recurrent"):

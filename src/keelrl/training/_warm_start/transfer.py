@@ -83,7 +83,7 @@ def _start(algorithm: Any, trained: Trained, source: Source, plan: Plan, notes: 
         copied(tensors_of(policy), tensors_of(target))
     critics.share_encoder(algorithm)
     if is_whole:
-        is_same = trained.algorithm == plan.algorithm.name
+        is_same = source.algorithm == plan.algorithm.name
         critics.carry_networks(trained, algorithm, settings, notes, is_same=is_same)
     if "temperature" in settings and settings["temperature"] == source.temperature():
         notes.note("the temperature", True)
@@ -117,6 +117,12 @@ def _of_the_run(learner: Learner) -> list[str]:
     plan = learner.plan
     has_replay = learner.buffer is not None and not plan.is_offline
     told = [f"Steps, schedules{', the replay buffer' * has_replay} and optimizers start anew."]
+    if (
+        0
+        < (limit := capability(plan.config, "max_actor_learning_rate"))
+        < plan.config.learning_rate
+    ):
+        told.append(f"The actor learns at a rate of only {limit:g} (max_actor_learning_rate).")
     if warmup := capability(plan.config, "critic_warmup"):
         told.append(f"Only the critics learn in the first {warmup:,} steps (critic_warmup).")
         if warmup >= plan.run.steps:
