@@ -177,3 +177,40 @@ def test_an_atari_id_takes_its_own_settings_and_no_wrapper():
 def test_a_mistake_is_named(env, options, error, message):
     with pytest.raises(error, match=message):
         keelrl.make_env(env, **options)
+
+
+def test_json_is_read_as_json_and_a_hash_sign_begins_no_comment():
+    entries = [r'{"path": "a\/b", "limit": Infinity}', "color=123#abc"]
+    assert read_arguments(entries, "x") == {"path": "a/b", "limit": math.inf, "color": "123#abc"}
+
+
+@pytest.mark.parametrize("key", ["map-name", "a:b", "a=b"])
+def test_a_key_that_would_be_stored_as_another_is_refused(key):
+    with pytest.raises(ValueError, match="no argument's name"):
+        read_arguments({key: 1}, "x")
+
+
+def test_an_environment_that_changes_its_argument_changes_no_others():
+    class Walker(Counter):
+        def __init__(self, start):
+            super().__init__()
+            self.place = start
+
+        def step(self, action):
+            self.place += 1
+            obs, _, *rest = super().step(action)
+            return obs, self.place[0], *rest
+
+    (step,) = play(keelrl.make_env(Walker, num_envs=3, env_kwargs={"start": np.zeros(1)}))
+    assert step.reward.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("reward", "info"), [(1.0, None), ([1.0], {}), (np.ones(1), ())])
+def test_whatever_a_batch_accepts_from_a_step_is_repeated(reward, info):
+    class Loose(Counter):
+        def step(self, action):
+            obs, _, terminated, truncated, _ = super().step(action)
+            return obs, reward, terminated, truncated, info
+
+    assert play(keelrl.make_env(Loose))[0].reward.tolist() == [1]
+    assert play(keelrl.make_env(Loose, action_repeat=2))[0].reward.tolist() == [2]

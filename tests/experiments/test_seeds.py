@@ -15,7 +15,10 @@ from training.runs import SMALL, metrics, weights
 import keelrl
 from keelrl.algorithms import PPO, PPOConfig
 from keelrl.errors import WorkerError
-from keelrl.experiments import resume_seeds, train_seeds
+from keelrl.experiments import begin_seeds, resume_seeds, train_seeds
+from keelrl.experiments._jobs import Job, Processes, StoppedError
+from keelrl.experiments._seed_jobs import finish_seed, take_up
+from keelrl.training import RunDirectory
 
 TROUBLE = Path(__file__).with_name("trouble.py")
 ON_TARGET = [f"{TROUBLE}:Trouble", f"{TROUBLE}:Target"]
@@ -33,6 +36,71 @@ def assert_equals_alone(run, algorithm, env, **settings):
     assert metrics(Path(run)) == metrics(alone.path)
     config = Path(run, "config.toml")
     assert config.read_bytes() == (alone.path / config.name).read_bytes()
+
+
+def begin(seeds, **settings):
+    """Here and in `finish`, the jobs run in this process, which is much faster."""
+    settings = SMALL | {"steps": 100} | settings
+    return begin_seeds(*ON_TARGET, settings, seeds, "all", picks_jobs=False)[0].folder
+
+
+def finish(*seeds, **again):
+    return [finish_seed(Path("all"), seed, again)["steps"] for seed in seeds]
+
+
+def test_a_new_total_outlives_a_resume_that_was_stopped_unless_it_was_refused():
+    folder = begin([0, 1, 2])
+    finish(0, 1)
+    with pytest.raises(ValueError, match="already taken 100 steps"):
+        take_up(folder, {"steps": 50}, False)
+    take_up(folder, {"steps": 200}, False)
+    assert finish(0, steps=200) == [200]
+    keelrl.resume("all/seed-0", steps=300)
+    take_up(folder, {}, False)
+    assert finish(0, 1, 2) == [300, 200, 200]
+
+
+def test_a_resume_cannot_give_some_seeds_another_task():
+    Path("mine.py").write_text("from gymnasium.wrappers import TimeLimit", encoding="utf-8")
+    task = {"env_kwargs": {"g": 3.0}, "wrappers": ["mine.py:TimeLimit(5)"]}
+    folder = begin_seeds("ppo", "Pendulum-v1", task, [0], "all", picks_jobs=False)[0].folder
+    Path("mine.py").rename("moved.py")
+    again = task | {"wrappers": ["moved.py:TimeLimit(5)"]}
+    take_up(folder, again, False)
+    for change in {"env_kwargs": ["g=4.0"]}, {"wrappers": ["TimeLimit(6)"]}, {"wrappers": []}:
+        with pytest.raises(ValueError, match=f"with other {next(iter(change))}"):
+            take_up(folder, again | change, False)
+    with pytest.raises(TypeError, match="cannot change learning_rate"):
+        take_up(folder, again | {"learning_rate": 0.1}, False)
+
+
+def test_unsaved_seeds_give_way_without_a_trace_but_not_while_they_train():
+    begin([7], fault="raise")
+    with pytest.raises(KeyError):
+        finish(7)
+    before = Path("all/seeds.json").read_bytes()
+    with RunDirectory(Path("all/seed-7")).locked(), pytest.raises(BlockingIOError):
+        begin([0])
+    assert Path("all/seeds.json").read_bytes() == before
+    assert [path.name for path in begin([0]).iterdir()] == ["seeds.json"]
+
+
+def test_torchrun_is_refused(monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "", "MASTER_PORT": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ValueError, match="without torchrun"):
+        train_seeds("ppo", Counter, [0], out="all", gama=0.9)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+def test_a_signal_that_comes_before_the_run_has_begun_is_a_stop_and_no_failure():
+    processes = Processes()
+    try:
+        with pytest.raises(StoppedError):
+            processes.run(Job.of("signal:raise_signal", signal.SIGTERM))
+    finally:
+        processes.close(at_once=True)
 
 
 def test_each_seed_equals_the_same_seed_alone_and_one_failure_loses_no_other():

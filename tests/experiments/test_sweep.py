@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,11 @@ from processes import environment, output_of
 from training.runs import metrics
 
 import keelrl
+from keelrl._processes import Failure
 from keelrl.algorithms import ALGORITHMS
 from keelrl.errors import DivergedError, WorkerError
-from keelrl.experiments import sweep
+from keelrl.experiments import _sweep, resume_sweep, sweep
+from keelrl.experiments._job_process import perform
 from keelrl.experiments._space import read_space
 from keelrl.training._plan import make_plan
 
@@ -26,6 +29,28 @@ AIM = {"aim": {"low": -1, "high": 1}}
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+class Here:
+    """In place of the processes, which are slow to start."""
+
+    def run(self, job, answer=None):
+        return perform(job, answer)
+
+    def stop(self):
+        pass
+
+    def close(self, *, at_once):
+        pass
+
+
+@pytest.fixture
+def here(monkeypatch):
+    pool = Here()
+    monkeypatch.setattr(_sweep, "started_processes", lambda *_: nullcontext(pool))
+    monkeypatch.setattr("keelrl.envs.pack", lambda arguments: arguments)
+    monkeypatch.setattr("keelrl.envs.unpack", lambda arguments: arguments)
+    return pool
 
 
 def plan_of(name):
@@ -93,6 +118,37 @@ def test_a_wrong_space_is_refused_before_anything_is_written():
     with pytest.raises(ValueError, match="Did you mean 'gamma'"):
         sweep("ppo", "CartPole-v1", space={"gama": [0.9]}, out="all")
     assert not Path("all").exists()
+
+
+def test_quick_failures_do_not_end_a_sweep_whose_first_trial_is_still_going(here):
+    def run(job, answer):
+        if b"trial-0" not in job.arguments:
+            return Failure("on cue", "", ValueError)
+        deadline = time.monotonic() + 5
+        while Path("all/study.log").read_bytes().count(b"on cue") < 3:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return {"outcome": "finished", "score": 1.0, "error": None}
+
+    here.run = run
+    result = sweep(*AIMING, space=AIM, trials=4, jobs=2, fresh_seeds=0, out="all", **TINY)
+    assert [trial.outcome for trial in result.trials] == ["finished", *["failed"] * 3]
+
+
+def test_a_space_may_have_what_init_from_would_set_and_a_resume_keeps_the_task(here):
+    start = keelrl.train(*AIMING, **TINY)
+    options = {"trials": 1, "fresh_seeds": 0, "out": "all", "init_from": start, **TINY}
+    result = sweep(*AIMING, space={"critic_warmup": [10]}, **options)
+    assert "critic_warmup = 10\n" in (result.path / "trial-0/config.toml").read_text("utf-8")
+    with pytest.raises(ValueError, match="with other wrappers"):
+        resume_sweep(result.path, {"wrappers": ["ClipAction"]}, jobs=1, progress=False)
+
+
+def test_a_sweep_does_not_move_in_with_an_unsaved_run(here):
+    with pytest.raises(KeyError):
+        keelrl.train(*AIMING, out="all", fault="raise", **TINY)
+    with pytest.raises(FileExistsError, match="not an empty folder"):
+        sweep(*AIMING, space=AIM, trials=1, fresh_seeds=0, out="all", **TINY)
 
 
 @pytest.mark.slow

@@ -120,3 +120,9 @@ def test_evaluations_and_speed_are_shown_and_logged(tmp_path, capsys):
     first, second = map(json.loads, (tmp_path / "metrics.jsonl").read_text("utf-8").splitlines())
     seconds = second["train_seconds"] - first["train_seconds"]
     assert 512 / second["steps_per_second"] == pytest.approx(seconds, abs=2e-4)
+
+
+def test_deleting_the_best_policy_also_forgets_the_score_that_patience_waits_for(tmp_path):
+    run = train(tmp_path, [50], patience=2)
+    (tmp_path / "best.safetensors").unlink()
+    assert resume(run, [1, 2, 3], steps=400).steps == 400

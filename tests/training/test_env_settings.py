@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from toys import Counter
 from training.runs import SMALL, metrics
@@ -182,3 +183,21 @@ def test_a_users_config_keeps_its_own_fields_of_these_names(capsys):
     config = StoredRun.read(keelrl.resume("run").path / "config.toml").plan().config
     assert (config.seeds, config.wrappers, config.action_repeat) == (7, ("a",), 4)
     assert keelrl.evaluate("run", episodes=1).lengths.tolist() == [3]
+
+
+def test_a_flag_replaces_a_wrapper_of_a_config_file_that_has_moved(run, tmp_path):
+    (tmp_path / "mine.py").rename("moved.py")
+    again = {"config": run.path / "config.toml", "wrappers": ["moved.py:Scaled(by=10)"]}
+    assert keelrl.train("ppo", "moved.py:Counter", **again).mean_return == 50
+
+
+@pytest.mark.parametrize(
+    ("options", "episodes"),
+    [({}, 2), ({"env_kwargs": {"max_episode_steps": 50}}, 8), ({"action_repeat": 2}, 4)],
+)
+def test_a_dataset_without_time_limits_is_cut_at_the_runs_own(options, episodes, capsys):
+    rows = {"observations": np.zeros((400, 3)), "actions": np.zeros((400, 1))}
+    np.savez("data.npz", **rows, rewards=np.ones(400), terminals=np.zeros(400, bool))
+    small = {"steps": 1, "eval_episodes": 1, "hidden": [4], "capture": "never", "progress": True}
+    keelrl.train("bc", "Pendulum-v1", dataset="data.npz", **options, **small)
+    assert f"in {episodes} episodes" in capsys.readouterr().out

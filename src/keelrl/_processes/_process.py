@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from contextlib import suppress
@@ -78,6 +79,7 @@ class WorkerProcess:
             )
         finally:
             theirs.close()
+        self._killing = threading.RLock()  # the thread that awaits a reply may do it too
         _started.add(self)
         self.busy = False  # a request is still unanswered
         assert self._process.stdin is not None
@@ -87,6 +89,10 @@ class WorkerProcess:
             start = sys.version_info[:2], path, argv, module, theirs.handle, signals
             marshal.dump(start, self._process.stdin)
             self._process.stdin.flush()
+
+    @property
+    def ended_by_stop_signal(self) -> bool:
+        return -(self._process.returncode or 0) in STOP_SIGNALS
 
     def request(self, message: Any) -> None:
         self.busy = True
@@ -124,14 +130,15 @@ class WorkerProcess:
     def kill(self) -> None:
         """End the process now and, except on Windows, those that it started."""
         assert self._process.stdin is not None
-        if self._process.stdin.closed:
-            return
-        if sys.platform != "win32":
-            with suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
-        self.close_handles()
+        with self._killing:
+            if self._process.stdin.closed:
+                return
+            if sys.platform != "win32":
+                with suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._process.wait()
+            self.close_handles()
 
     def close_handles(self) -> None:
         assert self._process.stdin is not None

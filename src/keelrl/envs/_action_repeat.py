@@ -1,6 +1,9 @@
 """Holds each action for several of an environment's steps."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from keelrl.envs._adapter import Adapter
 from keelrl.envs._tensors import copied
@@ -24,10 +27,11 @@ class ActionRepeat(Adapter):
             result = self.env.step(copied(action))  # the environment may scale it in place
             try:
                 obs, reward, terminated, truncated, info = result
-                total = total + reward
-                infos.update(info)
+                total = total + np.asarray(reward, np.float64)
             except (TypeError, ValueError):
                 return result  # for the batch to refuse, in its own words
+            if isinstance(info, Mapping):  # a batch also takes None
+                infos.update(info)
             if terminated or truncated:
                 break
         return obs, total, terminated, truncated, infos

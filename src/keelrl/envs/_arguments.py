@@ -1,9 +1,11 @@
 """Keyword arguments as text, such as `g=3.0`, which a flag or a run's file can hold exactly."""
 
 import ast
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 
 _WORDS = {"true": True, "false": False, "null": None, "inf": math.inf, "nan": math.nan}
 _CALLS: dict[str, Any] = {"array": np.array, "Path": Path}
-_ENTRY = re.compile(r"\s*([^\W\d]\w*)\s*[=:]\s*(.*?)\s*", re.DOTALL)  # the colon is RL Zoo's
+_ENTRY = re.compile(r"\s*([^\W\d]\w*)\s*[=:](.*)", re.DOTALL)  # the colon is RL Zoo's
 _LONGEST_VALUE = 100_000  # characters
 _UNREADABLE = SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError
 
@@ -22,6 +24,11 @@ def read_arguments(given: Any, name: str) -> dict[str, Any]:
     A value is a Python or JSON literal, and anything else is text. No code is run.
     """
     if isinstance(given, Mapping) and all(isinstance(key, str) for key in given):
+        for key in given:
+            if not key.isidentifier():
+                raise ValueError(
+                    f"{name} has {key!r}, which is no argument's name. Use letters, digits and _."
+                )
         return dict(given)
     entries = [given] if isinstance(given, str) else given
     if not (isinstance(entries, Sequence) and all(isinstance(each, str) for each in entries)):
@@ -65,12 +72,16 @@ def _read_entry(entry: str, name: str) -> dict[str, Any]:
             return read_arguments(table, name)
     if not (match := _ENTRY.fullmatch(entry)):
         raise ValueError(f"{name} has {entry!r}. Write each as key=value, such as: size=8 g=9.8")
-    return {match[1]: _read_value(match[2], f"{name}: {match[1]}")}
+    return {match[1]: _read_value(match[2].strip(), f"{name}: {match[1]}")}
 
 
 def _read_value(text: str, name: str) -> Any:
     if len(text) > 2 * _LONGEST_VALUE:
         raise ValueError(f"{name} is too long. Put the data in a file, and pass its path.")
+    with suppress(*_UNREADABLE):
+        return json.loads(text)  # whose escapes are not all Python's
+    if re.match(r"[\w.+-]*#", text):  # which Python would cut off as a comment
+        return text
     try:
         return _evaluated(ast.parse(text, mode="eval").body)
     except _UNREADABLE:

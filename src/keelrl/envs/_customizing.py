@@ -4,8 +4,9 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium
@@ -65,12 +66,17 @@ class CustomizedFactory:
     wrappers: Sequence[Wrapper]
 
     def __call__(self, **more: Any) -> Any:
-        env = self.inner(**{**self.kwargs, **more})
+        env = self.inner(**{**self.kwargs, **deepcopy(self._plain_data), **more})
         with ExitStack() as on_failure:
             on_failure.callback(close_if_able, env)
             env = _wrapped(env, self.wrappers)
             on_failure.pop_all()
         return env
+
+    @cached_property
+    def _plain_data(self) -> dict[str, Any]:
+        """Each environment gets a copy, since one may change a list or an array in place."""
+        return {key: value for key, value in self.kwargs.items() if write_value(value)}
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -142,6 +142,7 @@ class EnvSource:
         if not (kwargs := dict(self._customization.kwargs)):
             return spec
         limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
+        limit = None if limit == -1 else limit  # Gymnasium's way to ask for none
         return replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
 
     @property

@@ -26,21 +26,26 @@ def main(handle: int) -> None:
     import_module("keelrl.training")  # while the first job may still be on its way
     gc.freeze()
     inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+    sending = threading.RLock()  # any thread may warn
+
+    def send(kind: str, content: Any = None) -> None:
+        with sending:
+            channel.send((kind, content))
 
     def ask(question: Any) -> Any:
-        channel.send(("ask", question))
+        send("ask", question)
         return inbox.get()[1]
 
-    warnings.showwarning = lambda message, *_: channel.send(("warn", str(message)))
+    warnings.showwarning = lambda message, *_: send("warn", str(message))
     _heed_signals()
     try:
         threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
         while (request := inbox.get())[0] == "run":
             gc.collect()  # the last run's replay buffer may be large
-            channel.send(("done", perform(request[1], ask)))
+            send("done", perform(request[1], ask))
     except SystemExit as ending:
         if isinstance(ending.code, int) and ending.code - 128 in STOP_SIGNALS:
-            channel.send(("stopped", None))
+            send("stopped")
         raise
 
 

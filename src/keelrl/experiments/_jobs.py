@@ -81,7 +81,8 @@ class Processes:
                     case _:
                         raise StoppedError
         except WorkerLostError as error:
-            if self._is_stopping:  # between runs, a signal ends it at once
+            # Between runs, a signal ends it at once, and a scheduler's may reach it before us.
+            if self._is_stopping or process.ended_by_stop_signal:
                 raise StoppedError from None
             return Failure(f"Its process {error}.", "", WorkerError)
         self._idle.put(process)

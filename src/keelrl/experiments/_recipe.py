@@ -1,8 +1,11 @@
 """What the runs of one experiment have in common, and how one of them is brought to its end."""
 
+import inspect
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from keelrl.training import (
     RunDirectory,
     Trainer,
     resolve_plan,
+    resume,
     sources_of,
     updated,
     usable,
@@ -26,6 +30,7 @@ from keelrl.training import (
 
 FORMAT = 1
 _PATHS = "dataset", "eval_opponent"
+_FILE_OR_MODULE = re.compile(r"^(.*?\.py|[\w.]+):")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +64,8 @@ class Recipe:
         plan, chosen = resolve_plan(algorithm, source, network, config, settings, defaults)
         sources_of(plan, source, settings)
         chosen |= {name: getattr(plan.run, name) for name in _PATHS if getattr(plan.run, name)}
-        objects = {name: settings[name] for name in ENV_SETTINGS if name in settings}
+        ours = settings.keys() - plan.algorithm.own_settings
+        objects = {name: settings[name] for name in ENV_SETTINGS if name in ours}
         if "wrappers" in objects:
             objects["wrappers"] = list(map(_by_name_if_able, objects["wrappers"] or ()))
         if not (plan.algorithm.is_built_in or _is_found_elsewhere(plan.algorithm.source)):
@@ -102,6 +108,19 @@ class Recipe:
         given = {name: value for name, value in arguments.items() if value is not None}
         return replace(self, objects=self.objects | given)
 
+    def require_same_task(self, arguments: Mapping[str, Any], holder: Path) -> None:
+        """Refuse those of `resume` that would make some runs unlike the others."""
+        if unknown := sorted(arguments.keys() - inspect.signature(resume).parameters.keys()):
+            raise TypeError(f"resume cannot change {unknown[0]}. Start anew in another folder.")
+        given = {name: value for name, value in arguments.items() if value is not None}
+        for name, now in updated(self.settings, given).items():
+            pairs = zip_longest(*map(_entries, (self.settings.get(name), now)), fillvalue="")
+            if not all(_is_given_again(*pair) for pair in pairs):
+                raise ValueError(
+                    f"The runs in {holder} began with other {name}, and must stay alike. "
+                    "Leave that out, or resume one run in its own folder."
+                )
+
     def arguments(self, holder: Path) -> dict[str, Any]:
         """Those of `train`. `holder` is the folder, for errors."""
         arguments = {"env": self.env, "network": self.own_network or None} | self.settings
@@ -129,6 +148,17 @@ class Recipe:
         if RunDirectory(out).has_saved():
             return Trainer.resume(out, **self.objects)._finish(goes_on)
         return Trainer(out=out, **self.arguments(out.parent))._finish(goes_on)
+
+
+def _entries(setting: Any) -> list[str]:
+    return [setting] if isinstance(setting, str) else list(setting or ())
+
+
+def _is_given_again(stored: str, given: str) -> bool:
+    """Also as an object, whose placeholder ends in ">", or from a file that has moved."""
+    if stored and given and ">" in (stored[-1], given[-1]):
+        return True
+    return _FILE_OR_MODULE.sub("", stored) == _FILE_OR_MODULE.sub("", given)
 
 
 def _by_name_if_able(wrapper: Any) -> Any:

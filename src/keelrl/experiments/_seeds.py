@@ -116,6 +116,11 @@ def resume_seeds(
 def started_processes(jobs: int | None, ray: str | None, count: int) -> Iterator[Processes]:
     """The first of those that will be needed, which import torch while the settings are checked."""
     checked_jobs(jobs)
+    if "MASTER_ADDR" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise ValueError(
+            "Seeds and sweeps start their own processes, which cannot be learners of one run. "
+            "Start this without torchrun, or give torchrun one seed at a time."
+        )
     processes = Processes()
     try:
         processes.start(0 if _is_cluster(ray) else min(jobs or min(usable_cores(), 2), count))

@@ -102,7 +102,10 @@ def sweep(
     with started_processes(jobs, None, 1) as processes:
         optuna_module()
         recipe, plan = _evaluating(algorithm, env, arguments)
-        dimensions = read_space(space, plan, recipe.settings.keys())
+        fixed = recipe.settings
+        if space is not None and plan.run.init_from:  # a space beats the settings that it implies
+            fixed = _evaluating(algorithm, env, arguments | {"init_from": None})[0].settings
+        dimensions = read_space(space, plan, fixed.keys())
         written = {name: dimension.to_json() for name, dimension in dimensions.items()}
         search = _Search(space=written, trials=trials, fresh_seeds=fresh_seeds, prune=prune)
         label = f"sweep-{plan.algorithm.name}-{EnvSource.of(env).label}"
@@ -114,6 +117,7 @@ def resume_sweep(folder: Path, again: Mapping[str, Any], *, jobs: int, progress:
     """`again` are the objects that its file could not hold."""
     with started_processes(jobs, None, 1) as processes:
         recipe, stored = Recipe.read(folder / SWEEP_FILE)
+        recipe.require_same_task(again, folder)
         search = _Search(**stored["search"])
         return _Sweeper(
             folder, recipe.given_again(again), search, processes, jobs, progress
@@ -195,7 +199,7 @@ class _Sweeper:
         """An earlier sweep's trials count only if they were of the same question."""
         folder = self._folder
         if not (folder / SWEEP_FILE).exists():
-            RunDirectory(folder).require_unused()
+            RunDirectory(folder).require_empty(SWEEP_FILE)
             return
         recipe, stored = Recipe.read(folder / SWEEP_FILE)
         before = vars(recipe) | recipe.settings | {"space": stored["search"]["space"]}
@@ -226,8 +230,9 @@ class _Sweeper:
         score = "" if result["score"] is None else f" at {score_text(result['score'])}"
         why = f"\n  {failure.message}" if isinstance(failure, Failure) else ""
         self._status.say(f"trial {trial.number} {result['outcome']}{score}: {values}{why}")
-        outcomes = [each.outcome for each in self._study.trials()]
-        if outcomes == ["failed"] * min(_FAILURES_TO_GIVE_UP, self._search.trials):
+        outcomes = {each.number: each.outcome for each in self._study.trials()}
+        first = range(min(_FAILURES_TO_GIVE_UP, self._search.trials))  # not the quickest to end
+        if {*outcomes.values(), *map(outcomes.get, first)} == {"failed"}:
             self._give_up(failure)
 
     def _give_up(self, failure: Failure) -> None:

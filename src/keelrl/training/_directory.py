@@ -61,6 +61,10 @@ class RunDirectory:
     def has_saved(self) -> bool:
         return bool(self._newest_first()) or self.policy.exists()
 
+    def saved_steps(self) -> int:
+        """Of the newest checkpoint, or 0."""
+        return next((int(path.stem.removeprefix("step-")) for path in self._newest_first()), 0)
+
     def require_unused(self) -> None:
         """A run that ended before its first checkpoint has nothing to lose, and gives way."""
         if (self.path / _UNSAVED).exists() and not self.has_saved():
@@ -70,7 +74,10 @@ class RunDirectory:
                 f"{self.path} already holds a run. Choose another folder, or continue that run: "
                 + command_line("keelrl", "resume", self.path)
             )
-        leftovers = {_LOCK, self.config.name + PARTIAL}  # of a start that was killed
+        self.require_empty(self.config.name)
+
+    def require_empty(self, first_file: str) -> None:
+        leftovers = {_LOCK, first_file + PARTIAL}  # of a start that was killed
         if self.path.exists() and (
             not self.path.is_dir() or any(p.name not in leftovers for p in self.path.iterdir())
         ):

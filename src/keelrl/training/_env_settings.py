@@ -3,6 +3,7 @@
 An object that no text can stand for is stored as a placeholder, `<Name>`, and must be given again.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,6 +66,15 @@ def sources_for(env: EnvSource, stored: Mapping[str, Any], given: Mapping[str, A
             )
         evaluation = evaluation.customized(other_kwargs, wrappers if evaluation.name else ())
     return Sources(training, evaluation)
+
+
+def changed_time_limit(env: EnvSource, stored: Mapping[str, Any]) -> int | None:
+    """In the agent's steps, if a run's settings make it another than the id's."""
+    entries = [entry for entry in stored["env_kwargs"] if _key(entry) == "max_episode_steps"]
+    if not entries and stored["action_repeat"] == 1:
+        return None
+    limit = getattr(env.customized(entries).registration, "max_episode_steps", None)
+    return math.ceil(limit / stored["action_repeat"]) if isinstance(limit, int) else None
 
 
 def usable(name: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> Any:

@@ -46,7 +46,7 @@ class RunConfig(Settings):
     )
     dataset: str | None = setting(None, "recorded episodes to learn from: a path or a Minari id")
     max_episode_steps: int | None = setting(
-        None, "the time limit of a dataset that does not show it, if not the id's", at_least=1
+        None, "the time limit of a dataset that does not show it, if not the env's", at_least=1
     )
     env_kwargs: tuple[str, ...] = setting((), "the environment's arguments, as in: size=8 g=9.8")
     wrappers: tuple[str, ...] = setting(

@@ -28,7 +28,7 @@ from keelrl.nn import (
     split_spec,
 )
 from keelrl.specs import Spec
-from keelrl.training._best import BestPolicy, Score
+from keelrl.training._best import BestPolicy, Plateau, Score
 from keelrl.training._collecting import Environments
 from keelrl.training._config_file import write_plan
 from keelrl.training._directory import RunDirectory
@@ -107,6 +107,8 @@ class Runner:
                 stacklevel=3,
             )
         self._evaluator.load_state_dict(state)
+        if not learners.gather(bool(self._best and self._best.score))[0]:  # it was deleted
+            self._evaluator.plateau = Plateau()
         self._unlogged = state.get("unlogged", {})
         self._train_seconds = state["train_seconds"]
         if self._writes or not is_shared_anew:

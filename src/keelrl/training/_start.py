@@ -24,7 +24,13 @@ from keelrl.training._assembly import assembled
 from keelrl.training._config_file import StoredRun, read_settings, write_plan
 from keelrl.training._directory import RunDirectory
 from keelrl.training._edits import check_edits
-from keelrl.training._env_settings import ENV_SETTINGS, Sources, sources_for, updated
+from keelrl.training._env_settings import (
+    ENV_SETTINGS,
+    Sources,
+    changed_time_limit,
+    sources_for,
+    updated,
+)
 from keelrl.training._plan import Plan, checked_settings, make_plan, run_settings_in
 from keelrl.training._players import RANDOM
 from keelrl.training._policy_file import network_again, saved_options, saved_specs
@@ -72,6 +78,8 @@ def resolve_plan(
     if "agent_groups" in given:
         given["agent_groups"] = as_entries(given["agent_groups"])
     chosen = {} if config is None else read_settings(Path(config).expanduser(), algorithm)
+    for name in given.keys() & {"wrappers", "eval_env"}:  # whose files may be gone
+        chosen.pop(name, None)
     chosen |= updated({}, run_settings_in(chosen, algorithm))
     given |= updated(chosen, run_settings_in(settings, algorithm))
     chosen |= checked_settings(algorithm, given)
@@ -80,8 +88,10 @@ def resolve_plan(
         chosen = settings_from(start, algorithm) | chosen | {"init_from": str(start)}
     all_settings = {**(defaults or {}), **preset(algorithm, source.task), **chosen}
     plan = make_plan(algorithm, source.name, all_settings, own_network=_name_of(network))
-    if plan.run.dataset is not None:  # so that a resume finds it from any folder
-        plan = replace(plan, run=replace(plan.run, dataset=_located(plan.run.dataset)))
+    if plan.run.dataset is not None:
+        dataset = _located(plan.run.dataset)  # so that a resume finds it from any folder
+        limit = plan.run.max_episode_steps or changed_time_limit(source, vars(plan.run))
+        plan = replace(plan, run=replace(plan.run, dataset=dataset, max_episode_steps=limit))
     if (opponent := plan.run.eval_opponent) and opponent != RANDOM:
         folder = str(Path(opponent).expanduser().absolute())
         plan = replace(plan, run=replace(plan.run, eval_opponent=folder))
