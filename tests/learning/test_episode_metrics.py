@@ -1,6 +1,7 @@
 """`mean_length` and `info/KEY`, from every source of rollouts."""
 
 import math
+from dataclasses import asdict
 from functools import partial
 
 import numpy as np
@@ -16,9 +17,11 @@ from training.runs import metrics
 
 import keelrl
 from keelrl import make_env
+from keelrl.algorithms import DQN, PG
 from keelrl.collector import Collector
 from keelrl.errors import EnvError
 from keelrl.nn import ActorCritic
+from keelrl.training import off_policy_loop, on_policy_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:info_keys names 'never'")
 KEYS = ["count", "is_success", "early", "rare", "spoiled", "never"]
@@ -274,3 +277,30 @@ def test_a_resumed_run_logs_the_same_lines(tmp_path):
     keelrl.resume(tmp_path / "parts", env=Random, steps=48)
     assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
     assert {"mean_length", "info/draw"} < metrics(tmp_path / "whole")[-1].keys()
+
+
+def test_a_step_with_entries_is_still_a_plain_dataclass():
+    env = make_env(Says(3.0), info_keys=["x"])
+    env.reset(seed=0)
+    assert asdict(env.step(np.zeros(1, int)))["info"] == {"x": [3]}
+
+
+def test_an_algorithm_keeps_a_mean_length_of_its_own():
+    class Own(PG):
+        def learn(self, rollout):
+            return {"mean_length": 7}
+
+    env = make_env(Says(3.0))
+    own = Own(env.obs_spec, env.action_spec)
+    collector = Collector(env, own.policy, rollout_steps=2, capture="never")
+    assert next(on_policy_loop(own, collector, steps=2)).metrics["mean_length"] == 7
+
+
+def test_a_turn_without_an_update_has_no_metrics():
+    env = make_env(Says(3.0))
+    settings = {"hidden": (), "warmup_steps": 2, "updates_per_step": 0.5, "capture": "never"}
+    dqn = DQN(env.obs_spec, env.action_spec, DQN.Config(**settings))
+    collector = Collector(env, dqn.policy, rollout_steps=1, capture="never")
+    turns = list(off_policy_loop(dqn, collector, dqn.make_buffer(1), steps=5))
+    assert [bool(turn.metrics) for turn in turns] == [False, False, False, True, False]
+    assert turns[3].metrics["mean_length"] == 1

@@ -76,9 +76,10 @@ def test_held_and_independent_samples_both_have_that_variance():
         torch.testing.assert_close(drawn.view(-1, 2, 2).var(0), VARIANCE, rtol=0.05, atol=0)
 
 
-def test_log_std_is_at_first_that_of_every_state():
-    distribution = policy_of(hidden=[32, 7], log_std=-1).distribution(OBS)
-    torch.testing.assert_close(distribution.log_std, torch.full((2, 2), -1.0))
+@pytest.mark.parametrize("log_std", [-20.0, -1.0, 20.0])
+def test_log_std_is_at_first_that_of_every_state(log_std):
+    distribution = policy_of(hidden=[32, 7], log_std=log_std).distribution(OBS)
+    torch.testing.assert_close(distribution.log_std, torch.full((2, 2), log_std))
 
 
 @pytest.mark.parametrize(("kind", "learns"), [(ActorCritic, False), (SquashedActor, True)])

@@ -17,6 +17,8 @@ from keelrl._support._schedules import Schedule, checked_schedule, how_to_schedu
 T = TypeVar("T")
 
 _LARGEST_INTEGER = 2**63 - 1  # TOML's
+# A user's config may have had one of these first, with -1 for off, which keelrl's does not allow.
+_LATER = {"target_kl", "clip_range_vf", "gsde_steps", "critic_warmup", "max_actor_learning_rate"}
 
 
 def setting(
@@ -141,7 +143,9 @@ def _read_settings(config: Any) -> dict[str, Setting]:
             inherited = (known[each.name].metadata for known in ancestors if each.name in known)
             about: Any = next((metadata for metadata in inherited if "about" in metadata), {})
             default = each.default if each.default_factory is MISSING else each.default_factory()
-            if not each.metadata and not _suits(about.get("choices"), shape["kind"], default):
+            suits = _suits(about.get("choices"), shape["kind"], default)
+            suits &= not (each.name in _LATER and isinstance(default, (int, float)) and default < 0)
+            if not each.metadata and not suits:
                 about = {}  # a subclass has its own use for the name
             given = {key: value for key, value in about.items() if value is not None}
             found[each.name] = Setting(name=each.name, default=default, **(shape | given))

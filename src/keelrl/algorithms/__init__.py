@@ -16,6 +16,7 @@ from keelrl.algorithms._core import (
     OnPolicyAlgorithm,
     OnPolicyConfig,
     as_tensors,
+    inherited_setting,
 )
 from keelrl.records import Context, Samples
 
@@ -95,5 +96,6 @@ __all__ = [
     "TD3Config",
     "TQCConfig",
     "fixed",
+    "inherited_setting",
     "setting",
 ]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from keelrl.algorithms import OffPolicyAlgorithm, OffPolicyConfig, fixed, setting
+from keelrl.algorithms import OffPolicyAlgorithm, OffPolicyConfig, fixed, inherited_setting, setting
 from keelrl.nn import QPolicy, polyak_update, target_network
 from keelrl.replay import Batch
 
@@ -53,7 +53,8 @@ class DQN(OffPolicyAlgorithm):
 
     def exploration_rate(self, progress: float) -> float:
         left = max(1 - progress / self.config.exploration_fraction, 0)
-        return left * self.config.initial_epsilon + (1 - left) * self.config.final_epsilon
+        first = inherited_setting(self, "initial_epsilon") if left else 0.0
+        return left * first + (1 - left) * self.config.final_epsilon
 
     def learn(self, batch: Batch) -> dict[str, Tensor]:
         results = self.gradient_step(self.optimizer, self.loss, batch)

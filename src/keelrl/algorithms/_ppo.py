@@ -7,7 +7,14 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from keelrl import Rollout
-from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, Schedule, setting
+from keelrl.algorithms import (
+    OnPolicyAlgorithm,
+    OnPolicyConfig,
+    Samples,
+    Schedule,
+    inherited_setting,
+    setting,
+)
 from keelrl.nn import ActorCritic
 
 
@@ -65,7 +72,7 @@ class PPO(OnPolicyAlgorithm):
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - config.clip_range, 1 + config.clip_range)
         policy_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
-        if limit := config.clip_range_vf:
+        if limit := inherited_setting(self, "clip_range_vf"):
             assert batch.old_value is not None, "clip_range_vf needs the old_value of Samples."
             near = value.clamp(batch.old_value - limit, batch.old_value + limit)
             value_loss = torch.maximum(

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from keelrl import Rollout
-from keelrl.algorithms import OnPolicyAlgorithm, OnPolicyConfig, Samples, Schedule, fixed, setting
+from keelrl.algorithms import (
+    OnPolicyAlgorithm,
+    OnPolicyConfig,
+    Samples,
+    Schedule,
+    fixed,
+    inherited_setting,
+    setting,
+)
 from keelrl.nn import QPolicy
 
 
@@ -63,7 +71,8 @@ class PQN(OnPolicyAlgorithm):
 
     def exploration_rate(self, progress: float) -> float:
         left = max(1 - progress / self.config.exploration_fraction, 0)
-        return left * self.config.initial_epsilon + (1 - left) * self.config.final_epsilon
+        first = inherited_setting(self, "initial_epsilon") if left else 0.0
+        return left * first + (1 - left) * self.config.final_epsilon
 
     def learn(self, rollout: Rollout) -> dict[str, Tensor]:
         """Fit Q to the returns of Peng's Q(lambda), which are computed once for each rollout.

@@ -43,8 +43,10 @@ class Tally:
         """What is left of a `state_dict` when the environments are shared out anew."""
         return {name: state[name] for name in _SAVED if name in state}
 
-    def _to_log(self) -> dict[str, float]:
-        return self._metrics | self._means
+    def _to_log(self, of_update: dict[str, float] | None = None) -> dict[str, float]:
+        """An algorithm or a simulator keeps a `mean_length` of its own."""
+        own = (of_update or {}) | self._metrics
+        return own | self._means | own
 
     def _count_steps(self, steps: int) -> None:
         self.steps += steps * self._learners.count

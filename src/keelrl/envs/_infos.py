@@ -21,7 +21,8 @@ class Info(dict[str, Any]):
             reported it, they may be zeros without an axis of agents.
     """
 
-    def __init__(self, values: Mapping[str, Any], reported: Mapping[str, Any]) -> None:
+    def __init__(self, values: Any = (), reported: Any = ()) -> None:
+        """Like any dict, it can be made from its items alone, as `dataclasses.asdict` does."""
         super().__init__(values)
         self.reported = dict(reported)
 

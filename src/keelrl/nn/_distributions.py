@@ -17,8 +17,6 @@ from torch.nn.functional import cross_entropy
 from keelrl._capture import noise_like
 from keelrl.nn._masks import ruled_out
 
-LOG_STD_RANGE = -20.0, 2.0
-
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 

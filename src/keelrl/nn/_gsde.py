@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from keelrl.nn._actions import GaussianHead
-from keelrl.nn._distributions import LOG_STD_RANGE, Normal
+from keelrl.nn._distributions import Normal
 from keelrl.nn._mlp import MLP
 from keelrl.nn._precision import without_autocast
 from keelrl.specs import Box, Spec
@@ -100,7 +100,7 @@ class StateDependentHead(GaussianHead):
         features = features if self._learns_features else features.detach()
         features = torch.cat([features, torch.ones_like(mean[..., :1])], -1)
         features = features * features.square().sum(-1, keepdim=True).rsqrt()
-        return StateDependentNormal(mean, features, self.log_std.clamp(*LOG_STD_RANGE).exp())
+        return StateDependentNormal(mean, features, self.log_std.exp())
 
 
 def require_box(spec: Spec) -> Box:

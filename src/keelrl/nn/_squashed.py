@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keelrl._capture import noise_like
 from keelrl.nn._actions import BoxScale
-from keelrl.nn._distributions import LOG_STD_RANGE, squashed, squashed_sample
+from keelrl.nn._distributions import squashed, squashed_sample
 from keelrl.nn._encoders import Network
 from keelrl.nn._global_state import seeded
 from keelrl.nn._gsde import MLPWithFeatures, StateDependentHead
@@ -17,6 +17,8 @@ from keelrl.nn._mlp import MLP
 from keelrl.nn._policy import Policy
 from keelrl.specs import Box
 from keelrl.tree import Tree
+
+_LOG_STD_RANGE = -20.0, 2.0
 
 
 class SquashedActor(Policy):
@@ -105,7 +107,7 @@ class SquashedActor(Policy):
             normal = self.head.distribution(outputs)
             return squashed(normal, normal.sample(rng))
         mean, log_std = outputs.chunk(2, -1)
-        return squashed_sample(mean, log_std.clamp(*LOG_STD_RANGE), rng)
+        return squashed_sample(mean, log_std.clamp(*_LOG_STD_RANGE), rng)
 
     def forward(self, obs: Tree) -> Tensor:
         return self.head.to_env(self.best_raw_action(obs))

@@ -1,7 +1,7 @@
 """The training loops, as generators: what happens between updates is up to their consumer."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -31,9 +31,9 @@ class Progress:
         updates: Gradient steps taken so far.
         episodes: Training episodes that have ended.
         mean_return: Of the last 100 of them, or None before one has ended.
-        metrics: What the last update since the last report returned. Once an episode has ended,
-            also `mean_length` and an `info/KEY` for each of `info_keys`, over the same episodes as
-            `mean_return`. From a `Trainer`, also `eval_return` if an evaluation has just run.
+        metrics: What the last update since the last report returned. With it, once an episode has
+            ended, `mean_length` and an `info/KEY` for each of `info_keys`, over the same episodes
+            as `mean_return`. From a `Trainer`, also `eval_return` if an evaluation has just run.
     """
 
     steps: int
@@ -66,7 +66,8 @@ def off_policy_loop(
 
     Updates keep to `config.updates_per_step`, whatever the number of environments.
     """
-    return off_policy_runs(algorithm, collector, buffer, steps=steps, pause_at=None)
+    turns = off_policy_runs(algorithm, collector, buffer, steps=steps, pause_at=None)
+    return (for_user(progress) for progress in turns)
 
 
 def off_policy_runs(
@@ -214,5 +215,12 @@ def progress_of(
         updates=algorithm.updates,
         episodes=collector.episodes,
         mean_return=collector.mean_return,
-        metrics=metrics | collector._to_log(),
+        metrics=collector._to_log(metrics),
     )
+
+
+def for_user(progress: Progress) -> Progress:
+    """With no metrics if there was no update, which programs test for. The log has them all."""
+    if all(name == "mean_length" or name.startswith("info/") for name in progress.metrics):
+        return replace(progress, metrics={})
+    return progress

@@ -52,9 +52,10 @@ def _explained_variance(error: Any, target: Any) -> Any:
     """It is 0 if the targets differ by no more than their rounding, with nothing to explain."""
     if not isinstance(target, Tensor):
         error, target = error.astype(float), target.astype(float)  # whose squares cannot overflow
-    noise = _ROUNDING**2 * (target.dot(target) + error.dot(error))
-    error, target = (each - each.sum() / len(each) for each in (error, target))
-    unexplained, total = error.dot(error), target.dot(target)
+    # Not with `dot`, for which NumPy's BLAS would wake threads that spin beside torch's.
+    noise = _ROUNDING**2 * (target * target + error * error).sum()
+    error, target = error - error.sum() / len(error), target - target.sum() / len(target)
+    unexplained, total = (error * error).sum(), (target * target).sum()
     if isinstance(total, Tensor):
         return torch.where(total > noise, 1 - unexplained / total, 0.0)
     return float(1 - unexplained / total) if total > noise else 0.0

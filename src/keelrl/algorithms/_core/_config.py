@@ -1,13 +1,9 @@
 """The settings that every algorithm has."""
 
-import inspect
-from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType
-from typing import Any
 
 from keelrl._capture import MODES
-from keelrl._support import Schedule, Settings, capability, is_ours, setting
+from keelrl._support import Schedule, Settings, setting
 from keelrl.nn import ACTIVATIONS, PRECISIONS
 
 
@@ -62,34 +58,3 @@ class AlgorithmConfig(Settings):
     capture: str = setting(
         "auto", "replay updates as machine code; auto leaves your own code eager", choices=MODES
     )
-
-
-def delegated(algorithm: Any, name: str) -> Any:
-    """The value of a setting that the base classes act on, or False if that is not theirs to do."""
-    return not handles_itself(algorithm, name) and capability(algorithm.config, name)
-
-
-def handles_itself(algorithm: Any, name: str) -> bool:
-    """Whether a user's config declares this field, and their algorithm's methods read it.
-
-    People wrote their own `target_kl` before keelrl had one. A field that none of their methods
-    reads only gives ours another default.
-    """
-    configs, classes = (
-        [base for base in type(each).__mro__ if not is_ours(base)]
-        for each in (algorithm.config, algorithm)
-    )
-    if not any(name in inspect.get_annotations(base) for base in configs):
-        return False
-    members = (
-        getattr(member, "fget", member) for base in classes for member in vars(base).values()
-    )
-    methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(name in _names_in(method.__code__) for method in methods)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)

@@ -12,7 +12,8 @@ from keelrl import tree
 from keelrl._random import derive_seed
 from keelrl._support import capability, located, setting
 from keelrl.algorithms._core._algorithm import Algorithm
-from keelrl.algorithms._core._config import AlgorithmConfig, delegated
+from keelrl.algorithms._core._config import AlgorithmConfig
+from keelrl.algorithms._core._own_settings import delegated
 from keelrl.nn import Policy, QPolicy, SquashedActor, to_tensor
 from keelrl.records import Batch
 from keelrl.replay import STRATEGIES, Prioritized, ReplayBuffer

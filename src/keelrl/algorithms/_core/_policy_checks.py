@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from keelrl._support import capability, located, unknown_name
+from keelrl.algorithms._core._own_settings import delegated
 from keelrl.algorithms._core._parts import weights_in
 from keelrl.nn import (
     Policy,
@@ -31,8 +32,8 @@ def traits_to_ask(algorithm: Algorithm) -> Traits:
         critic_keys=_critic_keys(algorithm),
         masked=masked is not False,
         fetches_mask=bool(masked),
-        gsde=bool(capability(algorithm.config, "gsde")),
-        gsde_steps=int(capability(algorithm.config, "gsde_steps")),
+        gsde=bool(delegated(algorithm, "gsde")),
+        gsde_steps=int(delegated(algorithm, "gsde_steps")),
         recurrent=recurrent or None,
         recurrent_size=algorithm.config.recurrent_size if recurrent else Traits.recurrent_size,
     )

@@ -7,10 +7,11 @@ a tensor in each one's place, so no loss can miss a schedule and one recording s
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import Any
 
 from keelrl._support import checked_schedule, factor_at, located, settings_of
-from keelrl.algorithms._core._config import handles_itself
+from keelrl.algorithms._core._own_settings import handles_itself
 from keelrl.nn import Dial
 
 
@@ -74,10 +75,10 @@ def _chosen(algorithm: Any) -> dict[str, Any]:
 
 def _schedule_fields(algorithm: Any) -> Iterator[str]:
     """With any that a user's config has declared again as a str, only to give it a default."""
-    configs = [base for base in type(algorithm.config).__mro__ if base is not object]
-    declared = [settings_of(base) for base in configs if hasattr(base, "__dataclass_fields__")]
+    config = type(algorithm.config)
+    declared = [settings_of(base) for base in config.__mro__ if is_dataclass(base)]
     for name, own in declared[0].items():
         inherited = (each[name] for each in declared if name in each)
         is_inherited = any(each.is_schedule and each.about == own.about for each in inherited)
-        if own.is_schedule or (is_inherited and not handles_itself(algorithm, name)):
+        if own.is_schedule or (is_inherited and not handles_itself(type(algorithm), config, name)):
             yield name

@@ -28,7 +28,6 @@ from keelrl._capture import (
     refuse,
 )
 from keelrl._support import capability, fraction, is_ours, located, whole_number
-from keelrl.algorithms._core._config import delegated
 from keelrl.algorithms._core._constants import (
     constants_of,
     global_draws,
@@ -36,6 +35,7 @@ from keelrl.algorithms._core._constants import (
     warn_of_global_draws,
 )
 from keelrl.algorithms._core._early_stop import EarlyStop, mean_kl, snapshot
+from keelrl.algorithms._core._own_settings import delegated
 from keelrl.algorithms._core._parts import Parts, all_normalizers
 from keelrl.algorithms._core._rates import LearningRates, first_rate
 from keelrl.algorithms._core._results import (

@@ -138,7 +138,7 @@ class SimulatorEnv(TensorEnv):
     def _info_flags(self, info: Any, key: str) -> Tensor:
         return self._info_column(key, flags_of(info, key)).bool()
 
-    def _info_by_agent(self, infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def _info_by_agent(self, infos: Sequence[Mapping[str, Any]]) -> Info:
         """With a column for each agent."""
         each = [self._info_of(info) for info in infos] if self._info_keys else []
         columns = {}

@@ -386,7 +386,8 @@ class VectorAdapter(PythonEnv):
         final_info = entry_of(info, "final_info")
         has_moved = final_info is not None and key in keys_of(final_info) | keys_of(self._bare.info)
         now, final = (to_numpy(flags_of(each, key)) for each in (info, final_info))
-        return np.where(ended & has_moved, final, now)
+        reported: Array = np.where(ended & has_moved, final, now)
+        return reported
 
     def _entry(self, info: Any, key: str, ended: Array) -> Array:
         values = column_of(info, key, self.num_envs)
