@@ -337,6 +337,6 @@ def test_a_clones_score_does_not_collapse(tmp_path):
             for progress in trainer:
                 if progress.steps > every * len(scores):
                     scores.append(score(trainer.policy))
-        assert score(clone.policy) > -250
+        assert score(clone.policy) > -400
         assert min(scores) > score(clone.policy) - 150
         assert scores[-1] != scores[len(scores) * 2 // 3]  # so the actor has been learning

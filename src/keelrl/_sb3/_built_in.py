@@ -48,7 +48,8 @@ def shape_settings(model: Model) -> dict[str, Any]:
 def built_in_policy(model: Model, inputs: list[Input], obs_spec: Spec, action_spec: Spec) -> Policy:
     if model.clip_mean:
         raise NoCounterpartError("it clips its actions before their tanh")
-    options = shape_settings(model) | {"normalize_obs": _normalizes(inputs), "seed": 0}
+    options = shape_settings(model)
+    options.update(normalize_obs=_normalizes(inputs), seed=0)
     critic_hidden = options.pop("critic_hidden", None)
     policy: Any
     if model.family == "dqn":

@@ -114,7 +114,7 @@ class _Saved(Source):
         loaded = load_policy(self._file, network=network, algorithm=algorithm if is_same else None)
         if not isinstance(loaded, AgentPolicies):
             return {"": self._with_training(loaded, 0)}
-        found = {}
+        found: dict[str, Trained] = {}
         for place, (group, agents) in enumerate(loaded.groups.items()):
             trained = self._with_training(loaded.policies[place], place)
             found |= dict.fromkeys((group, *agents), trained)
