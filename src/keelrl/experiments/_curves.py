@@ -69,7 +69,8 @@ def read_curves(
     """
     if not isinstance(metric, str | None):
         raise TypeError(f"metric must be one name, such as 'eval_return', but it is {metric!r}.")
-    wanted, logged = RETURNS if metric is None else (metric,), set[str]()
+    wanted: tuple[str, ...] = RETURNS if metric is None else (metric,)
+    logged: set[str] = set()
     found = {folder: _curves_in(folder, wanted, logged) for folder in _runs_at(runs, notes)}
     scored = [curves for curves in found.values() if curves]
     if alike:

@@ -18,6 +18,7 @@ FIXED_WHILE_RUNNING = {
 _FIXED_FOR_GOOD = "activation", "frame_stack"
 _STILL_IN_THE_CHECKPOINT = {
     "log_std": "It only sets where learning starts, so it has no effect.",
+    "action_repeat": "The value estimates, and any replay buffer, still have steps as they were.",
     "clip_reward": "The value estimates, and any replay buffer, still hold rewards as they were.",
     "episodic_life": "The value estimates, and any replay buffer, still end episodes as before.",
     "normalize_reward": "The critic's values are still in the old units, and must be relearned.",

@@ -257,6 +257,7 @@ OTHER_LIBRARIES = {
     "env_wrapper": "wrappers",
     "eval_freq": "eval_every",
     "exploration_final_eps": "final_epsilon",
+    "exploration_initial_eps": "initial_epsilon",
     "frame_skip": "action_repeat",
     "info_keywords": "info_keys",
     "learning_starts": "warmup_steps",

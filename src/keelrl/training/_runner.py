@@ -37,7 +37,7 @@ from keelrl.training._edits import FIXED_WHILE_RUNNING, remembered
 from keelrl.training._env_settings import Sources
 from keelrl.training._evaluator import Evaluator
 from keelrl.training._learners import Learner
-from keelrl.training._loops import Progress
+from keelrl.training._loops import Progress, for_user
 from keelrl.training._metrics import MetricsLog, NoLog
 from keelrl.training._provenance import record_provenance
 from keelrl.training._run import Run
@@ -196,7 +196,7 @@ class Runner:
                         if self._has_statistics:
                             self._read_statistics()
                         with self._generators.suspended():
-                            yield replace(self._scored(now), metrics=now.metrics | scores)
+                            yield replace(self._scored(now), metrics=for_user(now).metrics | scores)
                 except GeneratorExit:
                     stopping = True
                     if not is_logged:
