@@ -22,7 +22,7 @@ import keelrl
 
 
 def model_for(algorithm, env, seed):
-    """RL Zoo's settings, but PPO has SB3's defaults, and CrossQ the narrow critics that ours has."""
+    """RL Zoo's settings, but PPO has SB3's defaults, and CrossQ the narrow critics of ours."""
     common = {"policy": "MlpPolicy", "seed": seed, "device": "cpu"}
     if algorithm == "ppo":
         return PPO(env=VecNormalize(env), **common)

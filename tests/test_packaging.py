@@ -28,6 +28,7 @@ def test_the_one_wheel_holds_nothing_but_python_and_presets(tmp_path):
         assert wheel.filename.endswith("-py3-none-any.whl")
         others = [name for name in wheel.namelist() if not name.endswith(".py")]
     assert sorted(name for name in others if ".dist-info/" not in name) == [
+        "keelrl/experiments/spaces.toml",
         "keelrl/py.typed",
         "keelrl/training/presets.toml",
     ]

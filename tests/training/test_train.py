@@ -27,7 +27,9 @@ def test_a_run_reports_and_stores_what_it_did(tmp_path):
         (300, 12),
     ]
     stored = {path.name for path in out.iterdir()} - {".lock"}
-    assert stored == {"config.toml", "metrics.jsonl", "checkpoints", "policy.safetensors"}
+    assert stored == {
+        *("config.toml", "metrics.jsonl", "provenance.json", "checkpoints", "policy.safetensors")
+    }
     torch.testing.assert_close(keelrl.load_policy(out).state_dict(), run.policy.state_dict())
 
 

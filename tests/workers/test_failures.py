@@ -16,8 +16,8 @@ from workers import faulty
 from workers.faulty import CARRY_ON, Frames, Obedient
 
 import keelrl
-from keelrl.collector import Collector
 from keelrl._processes import WorkerProcess
+from keelrl.collector import Collector
 from keelrl.errors import EnvError, WorkerError
 from keelrl.nn import ActorCritic
 from keelrl.replay import ReplayBuffer
