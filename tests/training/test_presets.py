@@ -8,6 +8,7 @@ import pytest
 from processes import ROOT
 
 from keelrl.algorithms import ALGORITHMS
+from keelrl.envs import EnvSource
 from keelrl.training._plan import RunConfig
 from keelrl.training._presets import preset
 
@@ -78,3 +79,9 @@ def test_the_manual_lists_each_setting_that_departs_from_the_source(algorithm, t
     ours = {name: list(v) if isinstance(v, tuple) else v for name, v in ours.items()}
     departures = {name: v for name, v in SOURCES[algorithm, task].items() if ours[name] != v}
     assert departures == listed_in_the_manual(algorithm, task)
+
+
+def test_a_mujoco_task_has_its_own_preset_or_else_its_familys():
+    cheetah, hopper = (EnvSource.of(name).task for name in ("HalfCheetah-v5", "Hopper-v5"))
+    assert (preset("ppo", cheetah)["gamma"], preset("ppo", hopper)["gamma"]) == (0.98, 0.995)
+    assert preset("sac", cheetah) == preset("sac", hopper) == preset("sac", "mujoco")

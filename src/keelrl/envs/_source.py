@@ -147,7 +147,7 @@ class EnvSource:
 
     @property
     def task(self) -> str | None:
-        """The key of its presets: "atari", "mujoco", "vmas:name", or the bare id or game.
+        """The key of its presets: "atari", "mujoco:name", "vmas:name", or the bare id or game.
 
         None for an object or a file.
         """
@@ -160,7 +160,7 @@ class EnvSource:
         env_id = self.name.rpartition(":")[2]
         spec = gymnasium.registry.get(env_id)
         if spec and str(spec.entry_point).startswith("gymnasium.envs.mujoco."):
-            return "mujoco"
+            return f"mujoco:{spec.name}"
         return _SAME_TASK.get(env_id, env_id)
 
     @property
