@@ -142,6 +142,16 @@ def resume(user: User) -> str:
     return f"killed at step {at:,}, and the same policy bit for bit"
 
 
+def seeds(user: User) -> str:
+    train = [KEELRL, "train", "ppo", "CartPole-v1", "--steps", 2048]
+    together, alone = user.scratch / "seeds", user.scratch / "alone"
+    user.run(*train, "--seeds", 0, 1, "--jobs", 1, "--out", together)
+    user.run(*train, "--seed", 1, "--out", alone)
+    policies = {(run / "policy.safetensors").read_bytes() for run in (together / "seed-1", alone)}
+    expect(len(policies) == 1, "The second seed's policy differs from that of the same seed alone.")
+    return "the second in its process equals that seed alone"
+
+
 def doctor(user: User) -> str:
     status, kernels = (0, "numba") if user.numba_failure is None else (1, "numpy")
     user.run(KEELRL, "doctor", status=status, uses_kernels=False)
@@ -164,7 +174,7 @@ def atari(user: User) -> str:
     return "five A2C updates on Space Invaders"
 
 
-USUAL = [strictness, specs, ppo, dqn, workers, resume, doctor]
+USUAL = [strictness, specs, ppo, dqn, workers, resume, seeds, doctor]
 
 
 def main() -> int:
