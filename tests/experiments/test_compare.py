@@ -300,3 +300,13 @@ def test_a_missing_scipy_gets_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.stats", None)
     with pytest.raises(ImportError, match="pip install scipy"):
         compare(".")
+
+
+def test_seeds_are_known_by_their_folder_and_long_labels_are_paired_by_number(tmp_path):
+    for name, rate, scores in ("default", 0.001, [1, 2]), ("tuned", 0.0025, [3, 4]):
+        (write_seeds(tmp_path / name, scores, learning_rate=rate) / "seeds.json").touch()
+    table = compare(tmp_path)
+    labels = ["tuned: ppo, learning_rate=0.0025", "default: ppo, learning_rate=0.001"]
+    assert [group.label for group in table.groups] == labels
+    assert f"#1 {labels[0]}" in str(table)
+    assert "#1 against #2" in str(table)

@@ -88,6 +88,17 @@ def test_arguments_add_to_those_of_a_file_and_of_the_run(tmp_path):
     assert stored == ["length=2", "ending='terminated'"]
 
 
+def test_wrappers_that_drop_one_of_a_files_warn_and_export_names_them(tmp_path, capsys):
+    (tmp_path / "c.toml").write_text('wrappers = ["TimeLimit(2)", "mine.py:Scaled"]', "utf-8")
+    with pytest.warns(RuntimeWarning, match=r"so TimeLimit\(2\) is not used"):
+        run = keelrl.train(
+            "ppo", Counter, config="c.toml", wrappers=["mine.py:Scaled(by=3)"], **TINY
+        )
+    assert run.mean_return == 3 * 3
+    assert main(["export", str(run.path), "policy.pt"]) == 0
+    assert "none of the run's wrappers" in capsys.readouterr().out
+
+
 def test_the_ids_preset_applies_and_a_factory_is_told_that_it_does_not(capsys):
     small = {"steps": 1, "epochs": 1, "num_envs": 1, "capture": "never", "progress": True}
     run = keelrl.train("ppo", "Pendulum-v1", env_kwargs={"g": 3.0}, **small)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from keelrl._support import printable
 from keelrl.cli._parser import Parser
 
 
@@ -24,7 +25,7 @@ def run(argv: Sequence[str]) -> int:
     options = parser.parse(argv)
 
     from keelrl.export import BATCH_SIZES, ExportError, description_of, export_policy
-    from keelrl.training import load_policy
+    from keelrl.training import load_policy, wrappers_of
 
     file = Path(options.file)
     try:
@@ -36,6 +37,11 @@ def run(argv: Sequence[str]) -> int:
         return 1
     print(f"Wrote {file}, which acted as the policy does on {sum(BATCH_SIZES)} observations.")
     print(f"Its inputs and outputs are described in {description_of(file)}.")
+    if wrappers := wrappers_of(options.run):
+        print(
+            f"It holds none of the run's wrappers ({printable(', '.join(wrappers))}), so give it "
+            "observations as they came out of those."
+        )
     return 0
 
 

@@ -42,7 +42,9 @@ def report_sweep(result: Sweep, *, as_json: bool) -> None:
         return
     best, fresh = result.best, result.fresh_scores
     assert best.score is not None
-    print(f"Trial {best.number} won, with {score_text(best.score)}:")
+    ties = sum(each.score == best.score and each.outcome == best.outcome for each in result.trials)
+    tie = f", as the first of {ties} with that score" if ties > 1 else ""
+    print(f"Trial {best.number} won, with {score_text(best.score)}{tie}:")
     for name, value in best.settings.items():
         print(f"  {name} = {value}")
     if scores := [score for score in fresh.values() if score is not None]:

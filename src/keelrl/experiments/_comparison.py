@@ -89,11 +89,12 @@ class Comparison:
             mean = score_text(each.mean), _span(each.mean_low, each.mean_high)
             name = f"{numbers[each.label]} {each.label}" if numbers else each.label
             groups.append([name, str(each.runs), steps, *iqm, *mean])
-        pairs = [["A against B", "P(A > B)", "95% interval", "Verdict"]]
+        pairs = [["A against B", "P(A > B)", "95% interval", "p-value", "Verdict"]]
         for pair in self.improvements:
             span = "-" if pair.low is None else f"{pair.low:.2f} to {pair.high:.2f}"
             names = " against ".join(numbers.get(name, name) for name in (pair.label, pair.over))
-            pairs.append([names, f"{pair.probability:.2f}", span, pair.verdict])
+            p_value = f"{pair.p_value:.3f}"
+            pairs.append([names, f"{pair.probability:.2f}", span, p_value, pair.verdict])
         return [groups, pairs] if self.improvements else [groups]
 
 

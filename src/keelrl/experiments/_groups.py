@@ -60,13 +60,16 @@ def grouped(curves: Sequence[Curve], notes: list[str], *, by_length: bool) -> li
         alike = split(of_env, lambda curve: _experiment_of(curve, by_length))
         found = [each for group in alike for each in _independent(group, notes)]
         members, labels = [group for _, group in found], []
-        for (place, (first, *_)), own in zip(found, _telling(members, by_length), strict=True):
+        for (place, group), own in zip(found, _telling(members, by_length), strict=True):
+            first = group[0]
             named = [f"{name}={_short(v) if place else texts[name, v]}" for name, v in own]
             if len(named) > _MOST_SETTINGS_NAMED:
                 number = numbers.setdefault(frozenset(own), len(numbers) + 1)
                 named[_MOST_SETTINGS_NAMED:] = ["..." if place else f"... ({number})"]
             parts = first.run.algorithm, *named, place, first.metric * has_both_returns
-            labels.append(printable(", ".join(filter(None, parts))))
+            # Across environments, the folders' names would keep equal experiments from pooling.
+            name = _name_given(group) if own and not (place or by_env[1:]) else ""
+            labels.append(printable(name + ", ".join(filter(None, parts))))
         groups += [
             Repeats(title, label, group)
             for label, group in zip(_unique(labels, members), members, strict=True)
@@ -105,9 +108,8 @@ def _env_settings(curve: Curve) -> list[tuple[str, str]]:
 
 
 def _env_of(curve: Curve) -> Hashable:
-    return curve.run.env or curve.specs or _seeds_folder(curve) or curve.folder, *_env_settings(
-        curve
-    )
+    env = curve.run.env or curve.specs or _seeds_folder(curve) or curve.folder
+    return env, *_env_settings(curve)
 
 
 def _title(curve: Curve) -> str:
@@ -119,6 +121,12 @@ def _title(curve: Curve) -> str:
 def _seeds_folder(curve: Curve) -> Path | None:
     """Whose runs are known to be seeds of one experiment, whatever their environment."""
     return parent if ((parent := curve.folder.parent) / SEEDS_FILE).exists() else None
+
+
+def _name_given(group: Sequence[Curve]) -> str:
+    """What the user called these seeds, as the start of a label."""
+    folder, *others = set(map(_seeds_folder, group))
+    return f"{folder.resolve().name}: " if folder and not others else ""
 
 
 def _is_trial(curve: Curve) -> bool:

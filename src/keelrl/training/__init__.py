@@ -4,7 +4,7 @@ from keelrl.training._algorithm_source import AlgorithmSource
 from keelrl.training._config_file import StoredRun, read_toml, write_settings
 from keelrl.training._directory import RunDirectory
 from keelrl.training._env_settings import ENV_SETTINGS, updated, usable
-from keelrl.training._evaluation import Evaluation, evaluate
+from keelrl.training._evaluation import Evaluation, evaluate, wrappers_of
 from keelrl.training._loops import Progress, off_policy_loop, offline_loop, on_policy_loop
 from keelrl.training._plan import (
     OTHER_LIBRARIES,

@@ -5,7 +5,8 @@ An object that no text can stand for is stored as a placeholder, `<Name>`, and m
 
 import math
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +92,22 @@ def usable(name: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> An
     entries = [entry for entry in value or () if _key(entry) not in again]
     _refuse_placeholders(name, entries)
     return read_arguments(entries, name) | {key: objects[key] for key in again}
+
+
+def warn_of_dropped_wrappers(in_file: Sequence[str], given: Any) -> None:
+    """By their bare names, since one may be given again from a file that has moved."""
+
+    def name_of(text: str) -> str:
+        return re.split(r"[:.]", re.sub(r"(?s)(?<=\w)\(.*\)\s*$", "", text))[-1].strip("<> ")
+
+    kept = set(map(name_of, as_stored("wrappers", given)))
+    if kept and (dropped := [each for each in in_file if name_of(each) not in kept]):
+        warnings.warn(
+            f"The wrappers that you give replace the config file's, so {dropped[0]} is not used. "
+            "To keep it, give it too.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
 
 
 def _refuse_placeholders(name: str, value: Any) -> None:

@@ -160,6 +160,12 @@ def env_for(policy: Any, env: Any, kwargs: Any, wrappers: Any) -> EnvSource:
     return source.customized(*(usable(name, stored, given) for name in given))
 
 
+def wrappers_of(path: str | os.PathLike[str]) -> list[str]:
+    """Those of the run that a policy's file or folder belongs to, if any."""
+    run = _run_of(path, is_needed=False)
+    return list((run and run.env_settings().get("wrappers")) or ())
+
+
 def _run_of(policy: Any, *, is_needed: bool) -> StoredRun | None:
     if not isinstance(policy, (str, os.PathLike)):
         return None

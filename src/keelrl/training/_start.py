@@ -30,6 +30,7 @@ from keelrl.training._env_settings import (
     changed_time_limit,
     sources_for,
     updated,
+    warn_of_dropped_wrappers,
 )
 from keelrl.training._plan import Plan, checked_settings, make_plan, run_settings_in
 from keelrl.training._players import RANDOM
@@ -78,6 +79,8 @@ def resolve_plan(
     if "agent_groups" in given:
         given["agent_groups"] = as_entries(given["agent_groups"])
     chosen = {} if config is None else read_settings(Path(config).expanduser(), algorithm)
+    if (in_file := run_settings_in(chosen, algorithm).get("wrappers")) and "wrappers" in given:
+        warn_of_dropped_wrappers(in_file, given["wrappers"])
     for name in given.keys() & {"wrappers", "eval_env"}:  # whose files may be gone
         chosen.pop(name, None)
     chosen |= updated({}, run_settings_in(chosen, algorithm))
