@@ -59,11 +59,13 @@ class Customization:
         return _wrapped(source, wrappers)
 
 
-@dataclass(frozen=True)
 class CustomizedFactory:
-    inner: Callable[..., Any]
-    kwargs: Mapping[str, Any]
-    wrappers: Sequence[Wrapper]
+    def __init__(
+        self, inner: Callable[..., Any], kwargs: Mapping[str, Any], wrappers: Sequence[Wrapper]
+    ) -> None:
+        self.inner, self.kwargs, self.wrappers = inner, kwargs, wrappers
+        parameters = parameters_of(partial(inner, **kwargs)).values()
+        self.__signature__ = inspect.Signature([*parameters])  # by which one of batches is known
 
     def __call__(self, **more: Any) -> Any:
         env = self.inner(**{**self.kwargs, **deepcopy(self._plain_data), **more})
@@ -77,11 +79,6 @@ class CustomizedFactory:
     def _plain_data(self) -> dict[str, Any]:
         """Each environment gets a copy, since one may change a list or an array in place."""
         return {key: value for key, value in self.kwargs.items() if write_value(value)}
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """By which a factory of whole batches is known."""
-        return inspect.Signature([*parameters_of(partial(self.inner, **self.kwargs)).values()])
 
 
 def read_wrappers(given: Any) -> tuple[Wrapper | str, ...]:
