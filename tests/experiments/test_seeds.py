@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -145,6 +146,17 @@ def test_captured_runs_in_one_process_equal_those_alone(algorithm):
     for seed, run in enumerate(runs):
         assert run.captured
         assert_equals_alone(run, algorithm, "CartPole-v1", seed=seed, **settings)
+
+
+@pytest.mark.slow
+def test_a_warning_of_every_seed_arrives_once_with_its_kind():
+    def wrapper(env):
+        warnings.warn("an old sensor", FutureWarning, stacklevel=1)
+        return env
+
+    with pytest.warns(FutureWarning, match="an old sensor") as caught:
+        train_seeds("ppo", Counter, [0, 1], jobs=1, wrappers=[wrapper], steps=1, epochs=1)
+    assert len(caught) == 1
 
 
 @pytest.mark.slow

@@ -36,7 +36,11 @@ def main(handle: int) -> None:
         send("ask", question)
         return inbox.get()[1]
 
-    warnings.showwarning = lambda message, *_: send("warn", str(message))
+    def pass_on(message: Any, kind: type[Warning], file: str, line: int, *_: Any) -> None:
+        built_in = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+        send("warn", (str(message), built_in, file, line))
+
+    warnings.showwarning = pass_on  # type: ignore[assignment]
     _heed_signals()
     try:
         threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()

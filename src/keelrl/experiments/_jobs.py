@@ -74,8 +74,8 @@ class Processes:
         try:
             while (reply := process.reply(_UntilStopped(self, process)))[0] != "done":
                 match reply:
-                    case "warn", message:
-                        self._warn(message)
+                    case "warn", warning:
+                        self._warn(*warning)
                     case "ask", question:
                         process.request(("answer", answer(question)))
                     case _:
@@ -103,10 +103,10 @@ class Processes:
         self._all.append(process := WorkerProcess("keelrl.experiments._job_process", {}))
         return process
 
-    def _warn(self, message: str) -> None:
+    def _warn(self, message: str, kind: type[Warning], file: str, line: int) -> None:
         if message not in self._warned:  # every seed would repeat it
             self._warned.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn_explicit(message, kind, file, line)
 
 
 class _UntilStopped(TimeLimit):
