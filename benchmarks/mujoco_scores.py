@@ -47,11 +47,21 @@ def train_sb3(algorithm, env, seed, out):
         subprocess.run(command, check=True)
 
 
+def report(algorithm, out):
+    """Prints its table, and draws its curves in `out`."""
+    folders = [each for each in (out / algorithm, out / f"sb3-{algorithm}") if each.exists()]
+    print(experiments.compare(*folders, metric="eval_return"), end="\n\n")
+    picture = out / f"mujoco-{algorithm}.png"
+    experiments.plot(*folders, metric="eval_return", intervals=True, out=picture)
+
+
 def main(algorithms, peers, out, jobs):
     for algorithm, env in product(algorithms, ENVS):
         train_ours(algorithm, env, out, jobs)
     with ThreadPoolExecutor(jobs) as threads:
         list(threads.map(lambda run: train_sb3(*run, out), product(peers, ENVS, SEEDS)))
+    for algorithm in algorithms:
+        report(algorithm, out)
 
 
 if __name__ == "__main__":
