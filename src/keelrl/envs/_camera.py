@@ -1,6 +1,5 @@
 """One environment, with a way to see it in colour."""
 
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from keelrl.envs._adapter import close_if_able, unwrapped, without_adapters
 from keelrl.envs._adapting import Adaptation
 from keelrl.envs._atari import AtariEnv, ColourTwin
 from keelrl.envs._base import Env
+from keelrl.envs._batch import parameters_of
 from keelrl.envs._customizing import CustomizedFactory
 from keelrl.envs._ids import Registered
 from keelrl.envs._pettingzoo import TurnBasedGame
@@ -70,10 +70,7 @@ def filming(
 def _takes_render_mode(factory: Callable[..., Any], made: Env) -> bool:
     factory = factory.inner if isinstance(factory, CustomizedFactory) else factory
     factory = factory.creator() if isinstance(factory, Registered) else factory
-    try:
-        parameters = inspect.signature(factory).parameters
-    except (TypeError, ValueError):  # native code need not say
-        return False
+    parameters = parameters_of(factory)
     # PettingZoo's factories pass on whatever keywords they get.
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     return "render_mode" in parameters or (takes_any and made.agents is not None)

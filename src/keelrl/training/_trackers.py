@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
+from keelrl._processes import find_interpreter
 from keelrl._support import decode_text, printable, require, shortened
 from keelrl.training import _tracker_clients
 from keelrl.training._credentials import shown_command, shown_setting, shown_text
@@ -89,7 +90,7 @@ class InOwnProcess:
         if sys.platform == "win32":
             apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
         self._process: Any = subprocess.Popen(
-            [sys.executable, _tracker_clients.__file__, name],
+            [find_interpreter(), _tracker_clients.__file__, name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
